@@ -1,0 +1,118 @@
+"""The CIFAR ResNets of the SoAG paper: plain, with squeeze-and-excitation, with SORT, and with SoAG."""
+
+from collections.abc import Callable
+
+import torch
+from torch import Tensor, nn
+
+from soag_kernels import FusedSoAG, SoAG
+
+DEPTHS = (20, 32, 44, 56, 110)
+STAGE_CHANNELS = (16, 32, 64)
+
+
+def _conv_bn(in_channels: int, channels: int, size: int, stride: int = 1) -> nn.Sequential:
+    # Initialised here, not by a sweep over the network, which would also overwrite the SoAG projections.
+    conv = nn.Conv2d(in_channels, channels, size, stride, padding=size // 2, bias=False)
+    nn.init.kaiming_normal_(conv.weight, mode="fan_out", nonlinearity="relu")
+    return nn.Sequential(conv, nn.BatchNorm2d(channels))
+
+
+class Block(nn.Module):
+    """The basic residual block: relu(x + F(x)), with a 1×1 convolution on a shortcut that changes shape."""
+
+    def __init__(self, in_channels: int, channels: int, stride: int) -> None:
+        super().__init__()
+        self.residual = nn.Sequential(
+            _conv_bn(in_channels, channels, 3, stride), nn.ReLU(inplace=True), _conv_bn(channels, channels, 3)
+        )
+        same_shape = stride == 1 and in_channels == channels
+        self.shortcut = nn.Identity() if same_shape else _conv_bn(in_channels, channels, 1, stride)
+
+    def merge(self, x: Tensor, residual: Tensor) -> Tensor:
+        return x + residual
+
+    def forward(self, x: Tensor) -> Tensor:
+        return self.merge(self.shortcut(x), self.residual(x)).relu_()
+
+
+class SEBlock(Block):
+    """Gates the residual by its channel means (Hu et al., "Squeeze-and-Excitation Networks"), with reduction 16."""
+
+    def __init__(self, in_channels: int, channels: int, stride: int) -> None:
+        super().__init__(in_channels, channels, stride)
+        hidden = max(channels // 16, 1)
+        self.gate = nn.Sequential(nn.Linear(channels, hidden), nn.ReLU(), nn.Linear(hidden, channels), nn.Sigmoid())
+
+    def merge(self, x: Tensor, residual: Tensor) -> Tensor:
+        return x + residual * self.gate(residual.mean((2, 3)))[:, :, None, None]
+
+
+class SORTBlock(Block):
+    """Adds a product term (Wang et al., "SORT: Second-Order Response Transform for Visual Recognition")."""
+
+    def merge(self, x: Tensor, residual: Tensor) -> Tensor:
+        return x + residual + (x.relu() * residual.relu() + 1e-4).sqrt()  # ε keeps the root's gradient finite at 0.
+
+
+class FirstOrderSoAG(SoAG):
+    """A control: SoAG without the covariance term, so z = (A μ + a) ⊙ (B μ + b). Its parameters are the same."""
+
+    def forward(self, x: Tensor) -> Tensor:
+        # The gate keeps its parameters' type under autocast, as FusedSoAG's does, so that only z differs.
+        with torch.autocast(x.device.type, enabled=False):
+            mean = x.mean((2, 3), keepdim=True, dtype=self.fc1.weight.dtype)
+            z = (self.proj_a(mean) * self.proj_b(mean)).flatten(1)
+            scale = 1 + self.fc2(self.act(self.fc1(self.norm(z)))).sigmoid()
+        return x * scale.to(x.dtype)[:, :, None, None]
+
+
+class ResNet(nn.Module):
+    """Three stages of (depth − 2) / 6 blocks, each followed by `attention(channels)`, then a pooled classifier."""
+
+    def __init__(
+        self,
+        depth: int,
+        num_classes: int = 10,
+        *,
+        block: type[Block] = Block,
+        attention: Callable[[int], nn.Module] = nn.Identity,
+    ) -> None:
+        super().__init__()
+        if depth < 8 or (depth - 2) % 6:
+            raise ValueError(f"depth is {depth}, expected 6n + 2, such as one of {DEPTHS}")
+        if num_classes < 1:
+            raise ValueError(f"num_classes is {num_classes}, expected at least 1")
+        in_channels = STAGE_CHANNELS[0]
+        self.stem = nn.Sequential(_conv_bn(3, in_channels, 3), nn.ReLU(inplace=True))
+        self.stages = nn.ModuleList()
+        for channels in STAGE_CHANNELS:
+            first = block(in_channels, channels, channels // in_channels)
+            self.stages.append(nn.Sequential(first, *(block(channels, channels, 1) for _ in range((depth - 8) // 6))))
+            in_channels = channels
+        self.classifier = nn.Linear(in_channels, num_classes)
+        # Built last, so that one seed gives the plain and the SoAG networks the same backbone.
+        self.attention = nn.ModuleList(attention(channels) for channels in STAGE_CHANNELS)
+
+    def forward(self, x: Tensor) -> Tensor:
+        x = self.stem(x)
+        for stage, attention in zip(self.stages, self.attention, strict=True):
+            x = attention(stage(x))
+        return self.classifier(x.mean((2, 3)))
+
+
+def soag_resnet(
+    depth: int,
+    num_classes: int = 10,
+    *,
+    width: int = 512,
+    norm_layer: type[nn.Module] | None = None,
+    gate_bias: float | None = None,
+    layer: Callable[..., nn.Module] = FusedSoAG,
+) -> ResNet:
+    """SoAG-Net: a ResNet with one `layer` after each stage. `width`, `norm_layer` and `gate_bias` go to that layer."""
+
+    def attention(channels: int) -> nn.Module:
+        return layer(channels, width, norm_layer=norm_layer, gate_bias=gate_bias)
+
+    return ResNet(depth, num_classes, attention=attention)
