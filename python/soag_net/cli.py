@@ -1,0 +1,119 @@
+"""The `soag` command: its arguments, and its errors as one message each."""
+
+import argparse
+import io
+import os
+import sys
+from collections.abc import Sequence
+from pathlib import Path
+
+import torch
+
+from . import MODELS
+from .errors import SoagError
+from .experiments import EXPERIMENTS
+from .settings import SEED, add_options, bounded, given_options
+
+EXTRA_MODULES = {"torchvision", "PIL", "matplotlib", "tqdm", "psutil", "filelock", "scipy"}
+DATA_HELP = "cifar10, cifar100, svhn, or a folder of class folders"
+
+
+def build_parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser("soag", description="Train and use ResNets with second-order attention (SoAG).")
+    commands = parser.add_subparsers(dest="command", required=True)
+    train, evaluate, predict, export, reproduce = (
+        commands.add_parser(name, help=text, description=text, allow_abbrev=False)
+        for name, text in {
+            "train": "train a network, or resume a run",
+            "eval": "print a run's top-1 accuracy",
+            "predict": "print the likeliest classes of images",
+            "export": "copy a run without its optimiser state, to share it",
+            "reproduce": "run or resume a grid of experiments, then write its table and plots",
+        }.items()
+    )
+    unset = argparse.SUPPRESS
+    models = "resnet20, se_resnet20, sort_resnet20 or soag_resnet20; likewise for 32, 44, 56 and 110"
+    train.add_argument("--model", choices=MODELS, default=unset, metavar="NAME", help=models)
+    train.add_argument("--data", default=unset, help=DATA_HELP)
+    train.add_argument("--out", type=Path, required=True, metavar="DIR", help="the run's folder")
+    train.add_argument("--seed", type=SEED, default=unset, metavar="S", help="default: 0")
+    train.add_argument("--resume", action="store_true", help="continue the run in DIR with its settings, if any")
+
+    for command in (evaluate, predict, export):
+        command.add_argument("run", type=Path, metavar="DIR", help="a folder that `soag train` wrote")
+    evaluate.add_argument("--data", required=True, help=DATA_HELP)
+    predict.add_argument("images", nargs="+", metavar="IMAGE")
+    predict.add_argument("--top", type=bounded(int, 1, 10**6), default=3, metavar="N", help="classes to show (3)")
+    export.add_argument("out", type=Path, metavar="OUT", help="the folder to write")
+
+    add = reproduce.add_argument
+    add("experiment", choices=EXPERIMENTS, help="the paper's Table 1 or Figure 2, or a comparison of gate forms")
+    add("--data", dest="sets", nargs="+", default=[], metavar="DATA", help=DATA_HELP)
+    add("--models", nargs="+", default=[], metavar="ROW", help="rows to run, such as resnet20 soag_resnet20,width=64")
+    add("--seeds", nargs="+", type=SEED, default=[0], metavar="S", help="default: 0")
+    add("--out", type=Path, metavar="DIR", help="default: runs/EXPERIMENT")
+    add("--jobs", type=bounded(int, 1, 256), default=1, metavar="N", help="runs at a time, which share the threads")
+    add("--skip", nargs="+", choices=["training", "timing"], default=[], help="skip both to rewrite only the report")
+
+    for command in (train, reproduce):
+        add_options(command)
+    for command in (train, evaluate, predict, reproduce):
+        add = command.add_argument_group("machine").add_argument
+        add("--device", help="cpu, cuda or cuda:N (default: a GPU if there is one)")
+        add("--threads", type=bounded(int, 1, 1024), metavar="N", help="CPU threads (default: PyTorch's choice)")
+        if command is not predict:
+            add("--data-dir", type=Path, metavar="DIR", help="where named sets are kept (default: ~/.cache/soag)")
+        if command in (train, reproduce):
+            add("--compile", action="store_true", help="use torch.compile")
+    parser.set_defaults(data_dir=None, compile=False)
+    return parser
+
+
+def run(args: argparse.Namespace) -> None:
+    # Imported late, so that --help works without the [train] extra, and a missing one gets a message.
+    from . import inference, reproduce, runs, training
+    from .machine import Machine, choose_device
+
+    if args.command == "export":
+        runs.export(args.run, args.out)
+        print(f"Wrote {args.out}")
+        return
+    if args.command != "train" and int(os.environ.get("WORLD_SIZE", 1)) > 1:
+        raise SoagError(f"only `soag train` runs under torchrun, not `soag {args.command}`")
+    if args.threads:
+        torch.set_num_threads(args.threads)
+    machine = Machine(choose_device(args.device), args.data_dir or Path.home() / ".cache" / "soag", args.compile)
+    if args.command == "train":
+        training.train(given_options(args), args.out, args.resume, machine)
+    elif args.command == "eval":
+        inference.evaluate(args.run, args.data, machine)
+    elif args.command == "predict":
+        inference.predict(args.run, args.images, args.top, machine)
+    else:
+        name, shared, out = args.experiment, given_options(args), args.out or Path("runs", args.experiment)
+        reproduce.reproduce(name, args.sets, args.models, args.seeds, shared, out, args.jobs, args.skip, machine)
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    args = build_parser().parse_args(argv)
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # Class names need not fit the terminal's encoding.
+    try:
+        run(args)
+        return 0
+    except KeyboardInterrupt:
+        advice = {"train": " Add --resume to continue.", "reproduce": " The same command continues."}
+        print(f"\nsoag: interrupted.{advice.get(args.command, '')}", file=sys.stderr)
+        return 130
+    except ModuleNotFoundError as error:
+        if (module := (error.name or "").partition(".")[0]) not in EXTRA_MODULES:
+            raise
+        message = f'{module} is missing. Install soag-kernels[train]: in a checkout, pip install -e ".[train]"'
+    except torch.OutOfMemoryError:
+        message = "the device ran out of memory; lower --batch-size or --image-size"
+    except OSError as error:
+        message = f"{error.filename}: {error.strerror}" if error.filename else str(error)
+    except SoagError as error:
+        message = str(error)
+    print(f"soag: error: {message}", file=sys.stderr)
+    return 1

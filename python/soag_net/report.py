@@ -1,0 +1,104 @@
+"""Turns a grid's finished runs into Markdown tables and plots."""
+
+import json
+import re
+import statistics
+from collections.abc import Sequence
+from pathlib import Path
+
+from .experiments import EXPERIMENTS, PAPER
+from .plots import accuracy_name, plot_curves, plot_widths
+from .runs import Record, write_atomically
+from .settings import GATE_OPTIONS, flag, has_gate
+
+STEP_TIMES = "step_times.json"
+COLUMNS = ["Network", "Mean (%)", "Spread", "By seed", "Paper (%)", "Parameters", "Step (ms)", "Step / plain"]
+
+Rows = dict[str, list[Record]]  # A row's finished runs, one for each seed.
+Results = dict[str, Rows]  # By data set.
+
+
+def _escape(text: str) -> str:
+    return re.sub(r"([\\`*_\[\]<>|&~$#])", r"\\\1", " ".join(text.split()))
+
+
+def _scores(records: Sequence[Record]) -> list[float]:
+    return [record.metrics[-1]["test_accuracy"] for record in records]
+
+
+def _plain(row: str) -> str:
+    return row.split(",")[0].rpartition("_")[2]
+
+
+def _cells(data: str, row: str, records: list[Record], times: dict[str, float], show_paper: bool) -> list[str]:
+    paper = PAPER.get(row.replace("poster_", "soag_"), {}).get(re.sub(r"[-_ ]", "", data.lower()))
+    records = sorted(records, key=lambda record: record.settings.seed)
+    scores = _scores(records)
+    return [
+        f"`{row}`",
+        f"{statistics.mean(scores):.2f}" if scores else "",
+        f"{statistics.stdev(scores):.2f}" if len(scores) > 1 else "",
+        ", ".join(f"{record.settings.seed}: {score:.2f}" for record, score in zip(records, scores, strict=True)),
+        f"{paper:.2f}" if paper and show_paper else "",
+        f"{records[0].summary['parameters']:,}" if records else "",
+        f"{times[row]:.1f}" if records and row in times else "",
+        f"{times[row] / times[_plain(row)]:.2f}" if records and {row, _plain(row)} <= times.keys() else "",
+    ]
+
+
+def _method(rows: Rows) -> str:
+    """What the figures are, from the runs' own settings. A row's own options are in its name."""
+    record = rows[min(rows, key=lambda row: row.count(","))][0]
+    settings = record.settings
+    precisions = " and ".join(sorted({run.settings.precision for records in rows.values() for run in records}))
+    text = (
+        f"The last epoch's {accuracy_name(record.summary['held_out'])}: {settings.epochs} epochs of the "
+        f"{settings.recipe} recipe at batch {settings.batch_size}, in {precisions}."
+    )
+    if ours := next((records[0].settings for row, records in rows.items() if re.fullmatch(r"soag_\w+", row)), None):
+        text += f" The SoAG rows have `{' '.join(flag(name, getattr(ours, name)) for name in GATE_OPTIONS)}`."
+    return text
+
+
+def _width_plot(rows: Rows, times: dict[str, float]) -> bytes | None:
+    """Accuracy and step time over the rows that differ from the first SoAG row in width alone."""
+    forms = {row: re.sub(r",width=\d+", "", row) for row in rows if has_gate(rows[row][0].settings.model)}
+    if not forms:
+        return None
+    first = next(iter(forms))
+    widths = {rows[row][0].settings.width: row for row, form in forms.items() if form == forms[first]}
+    accuracy, step = f"{accuracy_name(rows[first][0].summary['held_out'])} (%)", "training step (ms)"
+    panels = {accuracy: {width: _scores(rows[row]) for width, row in widths.items()}}
+    if timed := {width: [times[row]] for width, row in widths.items() if row in times}:
+        panels[step] = timed
+    plain = _plain(first)
+    baselines = {accuracy: statistics.mean(_scores(rows[plain]))} if plain in rows else {}
+    return plot_widths(panels, baselines | ({step: times[plain]} if plain in times else {}), plain)
+
+
+def write_report(name: str, data: Sequence[str], asked: Sequence[str], results: Results, out: Path) -> None:
+    """Writes and prints `out`/NAME.md, a table for each data set. Cells that were not run stay empty."""
+    timing = json.loads((out / STEP_TIMES).read_bytes()) if (out / STEP_TIMES).exists() else {"ms": {}}
+    lines = []
+    for title in dict.fromkeys([*data, *results]):
+        found = results.get(title, {})
+        order = list(dict.fromkeys([*EXPERIMENTS[name].rows, *asked, *found]))
+        rows = {row: found[row] for row in order if row in found}
+        held_out = any(records[0].summary["held_out"] for records in rows.values())
+        table = [
+            _cells(title, row, rows.get(row, []), timing["ms"], name == "table1" and not held_out) for row in order
+        ]
+        shown = [index for index in range(len(COLUMNS)) if index < 4 or any(cells[index] for cells in table)]
+        lines += [f"## {_escape(title)}", "", _method(rows) if rows else "No run has finished.", ""]
+        for cells in (COLUMNS, ["---"] * len(COLUMNS), *table):
+            lines.append(f"| {' | '.join(cells[index] for index in shown)} |")
+        lines.append("")
+        if rows:
+            series = {row: [record.metrics for record in records] for row, records in rows.items()}
+            write_atomically(out / f"{title}-curves.png", plot_curves(series, held_out))
+        if name == "figure2" and (plot := _width_plot(rows, timing["ms"])):
+            write_atomically(out / f"{title}-widths.png", plot)
+    steps = f" Step times are {timing['method']}." if timing["ms"] else ""
+    text = "\n".join([*lines, f"Spread is the standard deviation over seeds.{steps}", ""])
+    write_atomically(out / f"{name}.md", text.encode(errors="replace"))
+    print(f"\n{text}\nThe table and the plots are in {out}")

@@ -1,0 +1,89 @@
+"""Small generated image folders, and the `soag` command in this process or a real one."""
+
+import contextlib
+import io
+import json
+import os
+import sys
+from pathlib import Path
+from types import SimpleNamespace
+
+import numpy as np
+import torch
+from PIL import Image
+
+import soag_kernels
+import soag_net
+from soag_net.cli import main
+from soag_net.machine import Machine
+from soag_net.settings import resolve
+
+COLOURS = {"blue": (40, 40, 200), "green": (40, 200, 40), "red": (200, 40, 40)}
+SMALL = ["--image-size", 8, "--device", "cpu", "--threads", 1]
+CPU = Machine(torch.device("cpu"), Path("unused"))
+
+
+def write_classes(folder, count, colours=COLOURS, seed=0):
+    random = np.random.default_rng(seed)
+    for name, colour in colours.items():
+        (folder / name).mkdir(parents=True, exist_ok=True)
+        for index in range(count):
+            pixels = colour + random.integers(-40, 40, (8, 8, 3))
+            Image.fromarray(pixels.astype(np.uint8)).save(folder / name / f"{seed}-{index}.png")
+    return folder
+
+
+def write_set(folder, seed=0):
+    write_classes(folder / "train", 10, seed=seed)
+    write_classes(folder / "test", 4, seed=seed + 1)
+    return folder
+
+
+def settings(**options):
+    return resolve({"model": "resnet20", "data": "set", "image_size": 8} | options, "fp32")
+
+
+def soag(*args):
+    out, err, threads = io.StringIO(), io.StringIO(), torch.get_num_threads()
+    with contextlib.redirect_stdout(out), contextlib.redirect_stderr(err):
+        try:
+            status = main([str(arg) for arg in args])
+        except SystemExit as stop:
+            status = stop.code
+        finally:
+            torch.set_num_threads(threads)
+    return SimpleNamespace(status=status, out=out.getvalue(), err=err.getvalue())
+
+
+def succeeds(*args):
+    result = soag(*args)
+    assert result.status == 0, result.err
+    return result.out
+
+
+def fails(*args):
+    result = soag(*args)
+    assert result.status != 0
+    return result.err
+
+
+def train_args(data, out, *extra, model="resnet20", epochs=1):
+    return ["train", "--model", model, "--data", data, "--epochs", epochs, "--out", out, *SMALL, *extra]
+
+
+def python_command(*args):
+    return [sys.executable, *map(str, args)]
+
+
+def child_environment():
+    """Lets a real process import the packages that are under test here."""
+    roots = [str(Path(package.__file__).parents[1]) for package in (soag_kernels, soag_net)]
+    return {"PYTHONPATH": os.pathsep.join(roots), "OMP_NUM_THREADS": "1"}
+
+
+def metrics(folder):
+    return [json.loads(line) for line in (folder / "metrics.jsonl").read_text().splitlines()]
+
+
+def checkpoint(folder):
+    return torch.load(folder / "checkpoint.pt", weights_only=True)

@@ -1,0 +1,104 @@
+import json
+import shutil
+
+import pytest
+from net_helpers import SMALL, checkpoint, child_environment, fails, metrics, succeeds, write_set
+
+from soag_net import reproduce
+from soag_net.experiments import EXPERIMENTS, row_options
+from soag_net.settings import resolve
+
+
+@pytest.fixture(scope="module")
+def data(tmp_path_factory):
+    return write_set(tmp_path_factory.mktemp("sets") / "cifar100")
+
+
+@pytest.fixture(autouse=True)
+def short_timing(monkeypatch):
+    monkeypatch.setattr(reproduce, "WARM_UP_STEPS", 0)
+    monkeypatch.setattr(reproduce, "TIMED_STEPS", 1)
+
+
+def grid(name, data, out, *extra):
+    return ["reproduce", name, "--data", data, "--out", out, "--epochs", 2, "--batch-size", 16, *SMALL, *extra]
+
+
+def table(path):
+    lines = [line.split("|")[1:-1] for line in path.read_text().splitlines() if line.startswith("|")]
+    header, _, *rows = [[cell.strip(" `") for cell in line] for line in lines]
+    return {row[0]: dict(zip(header, row, strict=True)) for row in rows}
+
+
+def test_every_row_of_every_grid_resolves():
+    for experiment in EXPERIMENTS.values():
+        rows = [resolve(row_options(row, experiment.options) | {"data": "set"}, "fp32") for row in experiment.rows]
+        assert len({chosen.holdout for chosen in rows}) == 1
+    assert EXPERIMENTS["forms"].options["holdout"] == 5000
+
+
+def test_shared_gate_options_reach_our_rows_but_not_the_poster_or_plain_ones():
+    shared = {"gate_norm": "batch", "epochs": 3}
+    assert row_options("se_resnet32", shared) == {"model": "se_resnet32", "epochs": 3}
+    assert row_options("control_resnet20", shared) == shared | {"model": "soag_resnet20", "layer": "first-order"}
+    poster = row_options("poster_resnet20,width=8", shared)
+    assert (poster["gate_norm"], poster["width"]) == ("none", 8)
+
+
+@pytest.mark.parametrize(
+    ("row", "message"),
+    [
+        ("vgg", "vgg is not a model"),
+        ("soag_resnet20,width=0", "got '0'"),
+        ("soag_resnet20,depth=3", "--depth=3 is not a setting"),
+        ("resnet20,width=8", "is for the soag_resnet models"),
+        ("resnet20,holdout=3", "same images"),
+    ],
+)
+def test_a_bad_row_is_refused_before_any_run(data, tmp_path, row, message):
+    assert message in fails(*grid("table1", data, tmp_path, "--models", "resnet20", row))
+    assert not list(tmp_path.iterdir())
+
+
+def test_parts_of_table1_add_up_and_report_the_last_epoch(data, tmp_path):
+    succeeds(*grid("table1", data, tmp_path, "--models", "resnet20", "--seeds", 0, 1))
+    for seed, scores in enumerate([(90, 60), (10, 63)]):
+        folder = tmp_path / f"cifar100/resnet20/seed{seed}"
+        rows = [row | {"test_accuracy": score} for row, score in zip(metrics(folder), scores, strict=True)]
+        (folder / "metrics.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
+        (folder / "checkpoint.pt").unlink()  # Finished runs need no weights.
+
+    printed = succeeds(*grid("table1", data, tmp_path, "--models", "resnet20", "control_resnet20"))
+    assert printed.count("epoch 2/2") == 1
+    cells = table(tmp_path / "table1.md")
+    assert list(cells["resnet20"].values())[1:6] == ["61.50", "2.12", "0: 60.00, 1: 63.00", "68.20", "272,019"]
+    assert [cell for cell in cells["soag_resnet20"].values() if cell] == ["soag_resnet20", "72.72"]
+    assert cells["control_resnet20"]["Spread"] == "" and float(cells["control_resnet20"]["Step / plain"]) > 0
+
+    assert "--epochs=2, not --epochs=3" in fails(
+        *grid("table1", data, tmp_path, "--models", "se_resnet20", "--epochs", 3)
+    )
+    other = write_set(tmp_path / "other/cifar100", seed=5)
+    assert "other images" in fails(*grid("table1", other, tmp_path, "--models", "se_resnet20"))
+
+
+def test_figure2_runs_two_at_a_time_and_plots_the_widths(data, tmp_path, monkeypatch):
+    for name, value in child_environment().items():
+        monkeypatch.setenv(name, value)
+    rows = ["soag_resnet20,width=4", "soag_resnet20,width=8"]
+    printed = succeeds(*grid("figure2", data, tmp_path, "--models", *rows, "--jobs", 2, "--gate-bias", -1, "--no-flip"))
+    assert printed.count("the CPU with 1 thread\n") == 2
+    stored = [checkpoint(tmp_path / "cifar100" / row / "seed0")["settings"] for row in rows]
+    assert [(each["width"], each["gate_bias"], each["flip"]) for each in stored] == [(4, -1, False), (8, -1, False)]
+    assert all(float(table(tmp_path / "figure2.md")[row]["Step (ms)"]) > 0 for row in rows)
+    assert (tmp_path / "cifar100-widths.png").read_bytes().startswith(b"\x89PNG")
+
+
+def test_a_diverging_form_leaves_its_cells_empty_and_the_others_run(data, tmp_path):
+    odd = shutil.copytree(data, tmp_path / "<b>*set*")
+    rows = ["resnet20,lr=1e30", "sort_resnet20"]
+    message = fails(*grid("forms", odd, tmp_path / "out", "--models", *rows, "--holdout", 6, "--skip", "timing"))
+    assert "non-finite" in message
+    cells, text = table(tmp_path / "out/forms.md"), (tmp_path / "out/forms.md").read_text()
+    assert cells[rows[0]]["Mean (%)"] == "" and cells[rows[1]]["Mean (%)"] != ""
+    assert "held-out accuracy" in text and r"## \<b\>\*set\*" in text
