@@ -1,0 +1,83 @@
+"""Every tuning constant, and how work is divided among programs."""
+
+from functools import cache
+from typing import NamedTuple
+
+import torch
+
+
+class Tile(NamedTuple):
+    """A kernel's `BLOCK_C`, `BLOCK_P` and `BLOCK_N`, 0 where it has none, then its warps and pipeline stages."""
+
+    channels: int
+    pixels: int  # Samples in `contract_weights`, which sums over the batch.
+    width: int
+    warps: int
+    stages: int
+
+
+NARROW = 64  # Up to here one tile holds all channels, so projections never leave the registers.
+WIDE = 2**31  # Any number of channels.
+
+# (kernel, bytes an element) -> {most channels: tile}. `bench/tile_sweep.py` prints this table for a card.
+# These tiles are sized from hardware limits, not timings: no spilled registers on sm_80 and sm_90, and at most the
+# 101,376 bytes of shared memory that consumer cards allow. fp32 tiles are smaller as `tf32x3` holds operands twice.
+TILES: dict[tuple[str, int], dict[int, Tile]] = {
+    ("moments", 2): {16: Tile(16, 128, 0, 2, 4), 32: Tile(32, 128, 0, 4, 3), 64: Tile(64, 64, 0, 4, 4), WIDE: Tile(128, 32, 0, 8, 4)},
+    ("moments", 4): {16: Tile(16, 64, 0, 2, 4), 32: Tile(32, 64, 0, 4, 3), 64: Tile(64, 32, 0, 4, 4), WIDE: Tile(64, 32, 0, 4, 3)},
+    ("moments_input", 2): {16: Tile(16, 256, 0, 4, 3), 32: Tile(32, 128, 0, 4, 3), 64: Tile(64, 64, 0, 4, 3), WIDE: Tile(64, 128, 0, 4, 3)},
+    ("moments_input", 4): {16: Tile(16, 128, 0, 4, 3), 32: Tile(32, 64, 0, 4, 3), 64: Tile(64, 32, 0, 4, 3), WIDE: Tile(64, 32, 0, 4, 3)},
+    ("contract", 4): {16: Tile(16, 0, 128, 4, 1), 32: Tile(32, 0, 128, 4, 1), WIDE: Tile(64, 0, 64, 4, 2)},
+    ("contract_stats", 4): {16: Tile(16, 0, 128, 4, 2), 32: Tile(32, 0, 64, 4, 3), WIDE: Tile(64, 0, 32, 4, 3)},
+    ("contract_weights", 4): {16: Tile(16, 64, 32, 4, 2), 32: Tile(32, 64, 32, 4, 2), WIDE: Tile(64, 32, 64, 4, 3)},
+    ("stream", 2): {16: Tile(16, 64, 64, 4, 3), 32: Tile(32, 64, 64, 4, 3), 64: Tile(64, 64, 64, 4, 3), WIDE: Tile(32, 128, 128, 8, 3)},
+    ("stream", 4): {16: Tile(16, 32, 64, 4, 2), 32: Tile(32, 32, 64, 4, 2), 64: Tile(64, 32, 64, 8, 2), WIDE: Tile(32, 64, 64, 4, 3)},
+    ("stream_input", 2): {16: Tile(16, 128, 64, 4, 3), 32: Tile(32, 128, 64, 4, 3), 64: Tile(64, 64, 64, 4, 3), WIDE: Tile(128, 128, 64, 8, 3)},
+    ("stream_input", 4): {16: Tile(16, 64, 32, 4, 2), 32: Tile(32, 64, 32, 4, 2), 64: Tile(64, 64, 16, 4, 2), WIDE: Tile(64, 64, 32, 4, 3)},
+    ("stream_weights", 2): {16: Tile(16, 64, 64, 4, 3), 32: Tile(32, 64, 64, 4, 3), 64: Tile(64, 64, 64, 4, 3), WIDE: Tile(128, 64, 128, 8, 3)},
+    ("stream_weights", 4): {16: Tile(16, 32, 64, 4, 2), 32: Tile(32, 32, 64, 4, 2), 64: Tile(64, 16, 64, 4, 2), WIDE: Tile(64, 32, 64, 4, 3)},
+    ("scale", 2): {16: Tile(16, 128, 0, 4, 1), 32: Tile(32, 64, 0, 4, 1), WIDE: Tile(64, 32, 0, 4, 1)},
+    ("scale", 4): {16: Tile(16, 128, 0, 4, 1), 32: Tile(32, 64, 0, 4, 1), WIDE: Tile(64, 32, 0, 4, 1)},
+    ("scale_logits", 2): {8: Tile(8, 512, 0, 4, 1), 16: Tile(16, 256, 0, 4, 1), 32: Tile(32, 128, 0, 4, 1), WIDE: Tile(64, 64, 0, 4, 1)},
+    ("scale_logits", 4): {8: Tile(8, 512, 0, 8, 1), 16: Tile(16, 256, 0, 8, 1), 32: Tile(32, 128, 0, 8, 1), WIDE: Tile(64, 64, 0, 8, 1)},
+}  # fmt: skip
+
+SUM_TILE = Tile(512, 8, 0, 4, 1)  # Entries by partial sums, when adding up the streamed form's weight gradients.
+SMALL_IMAGE = 1024  # Pixels up to which sharing out channels is cheaper than a launch to add up split pixels.
+LONGEST_SUM = 8192  # Pixels in one running fp32 sum. Tensor cores truncate, so their error grows with the length.
+SHORTEST_SPAN = 4  # Tiles that a program needs to fill its pipeline.
+WAVES = 4  # Programs for each multiprocessor, where there is enough work, to hide latency and even out the tail.
+
+
+def cdiv(size: int, block: int) -> int:
+    """`triton.cdiv` without its wrapper, which costs more than a launcher's other arithmetic together."""
+    return -(-size // block)
+
+
+@cache
+def multiprocessors(device: int) -> int:
+    """Of a CUDA device. Elsewhere an H100's, so that the interpreter divides work as that card does."""
+    return torch.cuda.get_device_properties(device).multi_processor_count if device >= 0 else 132
+
+
+def choose(kernel: str, itemsize: int, channels: int) -> Tile:
+    for most, tile in TILES[kernel, min(itemsize, 4)].items():
+        if channels <= most:
+            return tile
+    raise ValueError(f"channels is {channels}, expected at most {WIDE}")
+
+
+def choose_for_sum(kernel: str, itemsize: int, channels: int, batch: int, pixels: int, device: int) -> Tile:
+    """For a sum over pixels: half the channels a program, when that fills the card and saves splitting the pixels."""
+    tile = choose(kernel, itemsize, channels)
+    if pixels <= SMALL_IMAGE and batch * cdiv(channels, tile.channels) < multiprocessors(device):
+        return choose(kernel, itemsize, tile.channels // 2)
+    return tile
+
+
+def divide(programs: int, tiles: int, tile_pixels: int, device: int) -> tuple[int, int]:
+    """Split the `tiles` that each of `programs` would walk. Returns the number of splits, and the tiles in each."""
+    to_fill = cdiv(multiprocessors(device), programs)
+    to_saturate = min(cdiv(WAVES * multiprocessors(device), programs), tiles // SHORTEST_SPAN)
+    span = max(1, min(tiles // max(to_fill, to_saturate), LONGEST_SUM // tile_pixels))
+    return cdiv(tiles, span), span
