@@ -33,8 +33,8 @@ def write_classes(folder, count, colours=COLOURS, seed=0):
     return folder
 
 
-def write_set(folder, seed=0):
-    write_classes(folder / "train", 10, seed=seed)
+def write_set(folder, seed=0, count=10):
+    write_classes(folder / "train", count, seed=seed)
     write_classes(folder / "test", 4, seed=seed + 1)
     return folder
 

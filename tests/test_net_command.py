@@ -36,7 +36,7 @@ def soag_args(data, out, *extra):
 
 @pytest.fixture(scope="module")
 def data(tmp_path_factory):
-    return write_set(tmp_path_factory.mktemp("colours"))
+    return write_set(tmp_path_factory.mktemp("colours"), count=32)
 
 
 @pytest.fixture(scope="module")
@@ -110,9 +110,7 @@ main(sys.argv[1:])
     command = python_command("-c", script, *soag_args(data, tmp_path))
     assert subprocess.run(command, env=os.environ | child_environment()).returncode == -signal.SIGKILL
     assert len(metrics(tmp_path)) == 1
-    assert "resuming after epoch 1" in succeeds(
-        "train", "--out", tmp_path, "--resume", "--threads", 1, "--device", "cpu"
-    )
+    assert "1 thread; resuming after epoch 1" in succeeds("train", "--out", tmp_path, "--resume", "--device", "cpu")
     assert_same_run(tmp_path, run)
 
 
@@ -134,7 +132,7 @@ def test_a_full_disk_at_any_write_loses_nothing(run, data, tmp_path, monkeypatch
 
 def test_a_non_finite_loss_stops_and_keeps_the_last_good_checkpoint(data, tmp_path, monkeypatch):
     step, calls = Trainer.step, iter(range(99))
-    monkeypatch.setattr(Trainer, "step", lambda self, x, y, lr: step(self, x, y, 1e38 if next(calls) == 3 else lr))
+    monkeypatch.setattr(Trainer, "step", lambda self, x, y, lr: step(self, x, y, 1e38 if next(calls) == 8 else lr))
     message = fails(*train_args(data, tmp_path, epochs=3))
     assert "non-finite in epoch 2" in message and "still holds epoch 1" in message
     assert len(metrics(tmp_path)) == 1 and all(v.isfinite().all() for v in checkpoint(tmp_path)["model"].values())
@@ -164,7 +162,7 @@ def test_a_folder_that_holds_a_run_is_left_as_it_is(run, data, tmp_path):
         (["--data", "cifar"], "neither a folder nor one of cifar10"),
         (["--width", 8], "--width=8 is for the soag_resnet models"),
         (["--svhn-extra"], "is for --data svhn"),
-        (["--holdout", 28], "cannot hold out 28 of 30"),
+        (["--holdout", 94], "cannot hold out 94 of 96"),
         (["--device", "gpu"], "expected cpu, cuda or cuda:N"),
         (["--device", "cuda:99"], "no cuda:99"),
         (["--image-size", 256], "lower --batch-size or --image-size"),
@@ -188,10 +186,12 @@ def test_bad_checkpoints_name_the_cause(run, data, tmp_path):
 def test_the_schedules():
     paper = settings(recipe="paper")
     assert (paper.epochs, paper.batch_size, paper.weight_decay) == (250, 64, 1e-4)
-    rates = [learning_rate(paper, step, 2500) for step in (0, 799, 800, 1599, 1600, 2400)]
+    rates = [learning_rate(paper, step, 2500, 64) for step in (0, 799, 800, 1599, 1600, 2400)]
     assert rates == pytest.approx([0.1, 0.1, 0.01, 0.01, 0.001, 0.0001])
-    rates = [learning_rate(settings(), step, 1000) for step in (0, 200, 600, 999)]
+    rates = [learning_rate(settings(), step, 1000, 128) for step in (0, 200, 600, 999)]
     assert rates == pytest.approx([0, 0.2, 0.1, 0], abs=1e-3)
+    assert learning_rate(settings(), 200, 1000, 16) == pytest.approx(rates[1] / 8)
+    assert learning_rate(settings(), 4, 25, 128) == pytest.approx(0.01)  # A short run climbs no faster than a long one.
 
 
 def test_the_reference_layer_and_compile_give_the_fused_loss(data, tmp_path, monkeypatch):

@@ -82,7 +82,8 @@ def run(args: argparse.Namespace) -> None:
         raise SoagError(f"only `soag train` runs under torchrun, not `soag {args.command}`")
     if args.threads:
         torch.set_num_threads(args.threads)
-    machine = Machine(choose_device(args.device), args.data_dir or Path.home() / ".cache" / "soag", args.compile)
+    data_dir = args.data_dir or Path.home() / ".cache" / "soag"
+    machine = Machine(choose_device(args.device), data_dir, args.compile, args.threads)
     if args.command == "train":
         training.train(given_options(args), args.out, args.resume, machine)
     elif args.command == "eval":

@@ -1,5 +1,6 @@
 """Decodes images into square RGB bytes."""
 
+import os
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 
@@ -14,6 +15,7 @@ from .errors import SoagError
 Source = str | np.ndarray  # A file, or [height, width, 3] bytes.
 CHUNK = 64
 MAX_NAMED = 10
+THREADS_FROM_BYTES = 2**15  # Small files spend their time under the GIL: two threads read CIFAR's PNGs half as fast.
 
 
 def _open(path: str, size: int) -> Image.Image:
@@ -59,8 +61,10 @@ def read_images(sources: Sequence[Source], size: int) -> Tensor:
                 problems.append(str(error))
         return len(chunk)
 
+    sample = [source for source in sources[:: len(sources) // 16 + 1] if isinstance(source, str)]
+    large = any(os.path.isfile(path) and os.path.getsize(path) > THREADS_FROM_BYTES for path in sample)
     bar = tqdm(desc="reading", total=len(sources), unit="img", leave=False, disable=None)
-    with bar, ThreadPoolExecutor(torch.get_num_threads()) as pool:
+    with bar, ThreadPoolExecutor(torch.get_num_threads() if large else 1) as pool:
         for count in pool.map(read_chunk, range(0, len(sources), CHUNK)):
             bar.update(count)
             if len(problems) >= MAX_NAMED:

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, TypeVar
 
-import psutil
+import psutil  # type: ignore[import-untyped]
 import torch
 import torch.distributed as dist
 
@@ -42,6 +42,7 @@ class Machine:
     device: torch.device
     data_dir: Path
     compile: bool = False
+    threads: int | None = None  # As the user gave it.
     rank: int = 0
     processes: int = 1
 

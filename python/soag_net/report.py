@@ -55,8 +55,9 @@ def _method(rows: Rows) -> str:
         f"The last epoch's {accuracy_name(record.summary['held_out'])}: {settings.epochs} epochs of the "
         f"{settings.recipe} recipe at batch {settings.batch_size}, in {precisions}."
     )
-    if ours := next((records[0].settings for row, records in rows.items() if re.fullmatch(r"soag_\w+", row)), None):
-        text += f" The SoAG rows have `{' '.join(flag(name, getattr(ours, name)) for name in GATE_OPTIONS)}`."
+    if ours := min((row for row in rows if has_gate(row)), key=lambda row: row.count(","), default=None):
+        flags = (flag(name, getattr(rows[ours][0].settings, name)) for name in GATE_OPTIONS)
+        text += f" `{ours}` has `{' '.join(flags)}`."
     return text
 
 

@@ -110,7 +110,7 @@ def _train_all(pending: dict[Path, Options], out: Path, jobs: int, machine: Mach
     def here(folder: Path) -> str | None:
         print(f"\n{folder.relative_to(out)}", flush=True)
         try:
-            train(pending[folder], folder, True, replace(machine))
+            train(pending[folder], folder, True, replace(machine, threads=threads))
         except SoagError as error:
             return f"{folder}: {error}"
         return None

@@ -2,6 +2,7 @@
 
 import argparse
 import inspect
+import os
 from collections.abc import Callable
 from dataclasses import dataclass, fields
 from pathlib import Path
@@ -91,7 +92,7 @@ def has_gate(model: str) -> bool:
 
 
 def data_name(data: str) -> str:
-    return Path(data).absolute().name
+    return os.path.basename(os.path.abspath(data))
 
 
 def resolve(options: Options, precision: str) -> Settings:
@@ -104,7 +105,7 @@ def resolve(options: Options, precision: str) -> Settings:
         raise SoagError(f"--svhn-extra is for --data svhn, and --data is {options['data']}")
     recipe, data = options.get("recipe", "default"), data_name(options["data"])
     gate = {name: parameter.default for name, parameter in inspect.signature(soag_resnet).parameters.items()}
-    defaults = RECIPES[recipe] | {
+    defaults: Options = RECIPES[recipe] | {
         "recipe": recipe,
         "precision": precision,
         "flip": data.lower() != "svhn",
@@ -114,7 +115,7 @@ def resolve(options: Options, precision: str) -> Settings:
     }
     if "batch_size" in options:
         defaults["min_steps"] = 1
-    return Settings(**defaults | options | {"data": data})
+    return Settings(**{**defaults, **options, "data": data})
 
 
 def flag(name: str, value: Any) -> str:
@@ -164,8 +165,8 @@ def add_options(parser: argparse.ArgumentParser) -> None:
     add("--epochs", type=bounded(int, 1, 100_000), metavar="N", help="default: 30, or 250 with --recipe paper")
     add("--lr", type=bounded(float, 0, 1e30), help="the highest learning rate")
     add("--batch-size", type=bounded(int, 2, 65_536), metavar="N", help="over all processes together")
-    add("--weight-decay", type=bounded(float, 0, 1), metavar="X")
-    add("--label-smoothing", type=bounded(float, 0, 1), metavar="X")
+    add("--weight-decay", type=bounded(float, 0, 1), metavar="X", help="default: the recipe's")
+    add("--label-smoothing", type=bounded(float, 0, 1), metavar="X", help="default: the recipe's")
     add("--precision", choices=["fp32", "bf16"], help="default: bf16 where the hardware has it")
 
     add = parser.add_argument_group("data", argument_default=argparse.SUPPRESS).add_argument

@@ -8,15 +8,18 @@ from .machine import Machine
 from .settings import Settings
 
 WARM_UP = 0.2
+FASTEST_CLIMB = 100  # Steps from 0 to the full rate. Reached in 5 steps, it left a SoAG network near chance.
 PAPER_EPOCHS, PAPER_DROP_EVERY = 250, 80
 
 
-def learning_rate(settings: Settings, step: int, steps: int) -> float:
+def learning_rate(settings: Settings, step: int, steps: int, batch: int) -> float:
     """The rate at `step` of a whole run's `steps`. The paper's drops keep their places in a run of any length."""
+    peak = settings.lr * batch / settings.batch_size
     if settings.schedule == "steps":
-        return settings.lr * 0.1 ** (step * PAPER_EPOCHS // (steps * PAPER_DROP_EVERY))
+        return peak * 0.1 ** (step * PAPER_EPOCHS // (steps * PAPER_DROP_EVERY))
     progress = (step + 0.5) / steps
-    return settings.lr * min(progress / WARM_UP, (1 - progress) / (1 - WARM_UP))
+    cycle = peak * min(progress / WARM_UP, (1 - progress) / (1 - WARM_UP))
+    return min(cycle, settings.lr * (step + 1) / FASTEST_CLIMB)
 
 
 def step_memory(settings: Settings, batch: int) -> int:

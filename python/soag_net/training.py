@@ -1,6 +1,7 @@
 """`soag train`: starts or resumes a run, and takes it through its epochs."""
 
 import math
+import os
 import sys
 import time
 from contextlib import ExitStack
@@ -56,6 +57,8 @@ class Run:
     ) -> None:
         self.settings, self.out, self.machine = settings, out, machine
         self.source = source if source in NAMED_SETS else str(Path(source).absolute())
+        if checkpoint and not machine.threads:  # Sums round differently on another number of threads.
+            torch.set_num_threads(min(checkpoint["resume"]["threads"], os.cpu_count() or 1))
         self.data = load_data(source, settings, machine)
         expected = checkpoint["data_fingerprint"] if checkpoint else machine.on_first(lambda: self.data.fingerprint)
         if self.data.fingerprint != expected:
@@ -117,11 +120,11 @@ class Run:
 
     def train_epoch(self, epoch: int, bar: tqdm) -> float:
         batches, settings = self.batches, self.settings
+        first, steps = (epoch - 1) * batches.steps, settings.epochs * batches.steps
         total = torch.zeros((), device=self.machine.device)
         self.trainer.model.train()
         for step, (x, labels) in enumerate(batches.epoch(epoch)):
-            lr = learning_rate(settings, (epoch - 1) * batches.steps + step, settings.epochs * batches.steps)
-            total += self.trainer.step(x, labels, lr * batches.size / settings.batch_size)
+            total += self.trainer.step(x, labels, learning_rate(settings, first + step, steps, batches.size))
             bar.update(batches.size)
             if step % CHECK_EVERY == 0 and not math.isfinite(self.machine.mean(total)):
                 raise self.diverged(epoch)
@@ -153,7 +156,11 @@ class Run:
             "trained_on": self.data.trained_on,
             "metrics": self.metrics,
             "model": weights,
-            "resume": {"optimizer": self.trainer.optimizer.state_dict(), "data": self.source},
+            "resume": {
+                "optimizer": self.trainer.optimizer.state_dict(),
+                "data": self.source,
+                "threads": torch.get_num_threads(),
+            },
         }
         runs.save(self.out, checkpoint)
         return accuracy
