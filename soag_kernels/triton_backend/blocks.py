@@ -1,4 +1,4 @@
-"""Pieces that the kernels share. An index that a helper takes as a row or a column is already 2-D."""
+"""Pieces that the kernels share."""
 
 import triton
 import triton.language as tl
@@ -48,7 +48,15 @@ def load_vector(pointer: tl.tensor, index: tl.tensor, size: tl.tensor) -> tl.ten
 def load_matrix(
     pointer: tl.tensor, row: tl.tensor, column: tl.tensor, rows: tl.tensor, columns: tl.tensor
 ) -> tl.tensor:
+    """A tile of a row-major matrix, padded with zeros. `row` and `column` broadcast to the tile, either way round."""
     return tl.load(pointer + row.to(tl.int64) * columns + column, mask=(row < rows) & (column < columns), other=0.0)
+
+
+@triton.jit
+def load_weight(
+    pointer: tl.tensor, n: tl.tensor, channel: tl.tensor, width: tl.tensor, CHANNELS: tl.constexpr, TYPE: tl.constexpr
+) -> tl.tensor:
+    return load_matrix(pointer, n[:, None], channel[None, :], width, CHANNELS).to(TYPE)
 
 
 @triton.jit

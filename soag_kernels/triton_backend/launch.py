@@ -36,7 +36,9 @@ def launch(kernel: Any, programs: int, tile: Tile, tensors: tuple[Tensor | None,
         return known[0](*tensors, *scalars, *known[1])
 
     blocks = tuple(size for size in tile[:3] if size)
-    compiled = kernel[(programs,)](*tensors, *scalars, *blocks, num_warps=tile.warps, num_stages=tile.stages)
+    # With no `maxnreg`, ptxas spills a few registers here and there to reach an occupancy of its own choosing.
+    options = {"num_warps": tile.warps, "num_stages": tile.stages, "maxnreg": 255}
+    compiled = kernel[(programs,)](*tensors, *scalars, *blocks, **options)
     if compiled is not None:  # The interpreter compiles nothing.
         if len(_remembered) >= _MOST_REMEMBERED:
             _remembered.clear()

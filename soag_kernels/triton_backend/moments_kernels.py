@@ -4,7 +4,8 @@
 mean of `x'`, then `shift`. So `μ = shift + drift` and `S = mean(x' x'ᵀ) − drift driftᵀ`, and the statistics of split
 pixels simply add up.
 
-`dstats` is [batch, channels + 1, channels]: the symmetric `G = M + Mᵀ`, then `g`, the gradient of `μ`.
+`dstats` is [batch, rows, channels]: the symmetric `G`, twice the gradient of `S`, then rows that add up to `g`, the
+gradient of `μ`.
 """
 
 import torch
@@ -142,7 +143,7 @@ def _load_rounded(
     return (tile * (1 / unit)[:, None]).to(TYPE)
 
 
-@triton.jit(do_not_specialize=["span"])
+@triton.jit(do_not_specialize=["span", "rows"])
 def _moments_input_kernel(
     x_ptr: tl.tensor,
     stats_ptr: tl.tensor,
@@ -152,6 +153,7 @@ def _moments_input_kernel(
     dx_ptr: tl.tensor,
     pixels: tl.tensor,
     span: tl.tensor,
+    rows: tl.tensor,
     CHANNELS: tl.constexpr,
     CHANNELS_LAST: tl.constexpr,
     BLOCK_C: tl.constexpr,
@@ -163,7 +165,7 @@ def _moments_input_kernel(
     index, block = divide(tl.program_id(0), tl.cdiv(CHANNELS, BLOCK_C))
     sample, first, end = span_of(index, pixels, span, BLOCK_P)
     stats_ptr += sample * (CHANNELS + 2) * CHANNELS
-    dstats_ptr += sample * (CHANNELS + 1) * CHANNELS
+    dstats_ptr += sample * rows * CHANNELS
     lane, pixel = tl.arange(0, BLOCK_C), tl.arange(0, BLOCK_P)[None, :]
     row = block * BLOCK_C + lane
 
@@ -174,7 +176,9 @@ def _moments_input_kernel(
             tile = load_matrix(dstats_ptr, row[:, None], k + lane[None, :], CHANNELS, CHANNELS)
             largest = tl.maximum(largest, tl.max(tl.abs(tile), 1))
         unit = fp16_unit(largest / 16384)
-    constant = load_vector(dstats_ptr + CHANNELS * CHANNELS, row, CHANNELS)
+    constant = tl.zeros((BLOCK_C,), PRECISE)
+    for k in range(CHANNELS, rows, 16):
+        constant += tl.sum(load_matrix(dstats_ptr, k + tl.arange(0, 16)[:, None], row[None, :], rows, CHANNELS), 0)
     if TYPE != PRECISE:
         # Centring a 16-bit `x` would round it. Subtract `G μ` instead, with `G` rounded just as the dot sees it.
         for k in range(0, CHANNELS, BLOCK_C):
@@ -207,6 +211,6 @@ def moments_backward(x: Tensor, stats: Tensor, dstats: Tensor, dy: Tensor | None
     programs = batch * cdiv(channels, tile.channels)
     splits, span = tiles.divide(programs, cdiv(pixels, tile.pixels), tile.pixels, x.get_device())
     dx = torch.empty_like(x)
-    tensors = (x, stats, dstats, dy, gate, dx)
-    launch(_moments_input_kernel, programs * splits, tile, tensors, pixels, span, channels, channels_last)
+    scalars = (pixels, span, dstats.shape[1], channels, channels_last)
+    launch(_moments_input_kernel, programs * splits, tile, (x, stats, dstats, dy, gate, dx), *scalars)
     return dx

@@ -16,7 +16,19 @@ from torch import Tensor
 
 from ..backend import Weights, precise
 from . import tiles
-from .blocks import add_row_sums, divide, dot, fp16_unit, load_bias, load_matrix, load_vector, locate, span_of, store_dx
+from .blocks import (
+    add_row_sums,
+    divide,
+    dot,
+    fp16_unit,
+    load_bias,
+    load_matrix,
+    load_vector,
+    load_weight,
+    locate,
+    span_of,
+    store_dx,
+)
 from .launch import image_sizes, launch
 from .tiles import NARROW, SUM_TILE, Tile, cdiv
 
@@ -55,13 +67,6 @@ def _locate_uv(
 
 
 @triton.jit
-def _load_weight(
-    pointer: tl.tensor, n: tl.tensor, channel: tl.tensor, width: tl.tensor, CHANNELS: tl.constexpr, TYPE: tl.constexpr
-) -> tl.tensor:
-    return load_matrix(pointer, n[:, None], channel[None, :], width, CHANNELS).to(TYPE)
-
-
-@triton.jit
 def _load_other_bias(
     bias_a_ptr: tl.tensor, bias_b_ptr: tl.tensor, side: tl.tensor, n: tl.tensor, width: tl.tensor, PRECISE: tl.constexpr
 ) -> tl.tensor:
@@ -96,16 +101,16 @@ def _stream_kernel(
     lane, pixel = tl.arange(0, BLOCK_C), tl.arange(0, BLOCK_P)[None, :]
     bias_a, bias_b = load_bias(bias_a_ptr, n, width, PRECISE), load_bias(bias_b_ptr, n, width, PRECISE)
     if CHANNELS <= BLOCK_C:
-        a = _load_weight(weight_a_ptr, n, lane, width, CHANNELS, TYPE)
-        b = _load_weight(weight_b_ptr, n, lane, width, CHANNELS, TYPE)
+        a = load_weight(weight_a_ptr, n, lane, width, CHANNELS, TYPE)
+        b = load_weight(weight_b_ptr, n, lane, width, CHANNELS, TYPE)
 
     z = tl.zeros((BLOCK_N,), PRECISE)
     for start in range(first, end, BLOCK_P):
         u, v = tl.zeros((BLOCK_N, BLOCK_P), PRECISE), tl.zeros((BLOCK_N, BLOCK_P), PRECISE)
         for k in range(0, CHANNELS, BLOCK_C):
             if CHANNELS > BLOCK_C:
-                a = _load_weight(weight_a_ptr, n, k + lane, width, CHANNELS, TYPE)
-                b = _load_weight(weight_b_ptr, n, k + lane, width, CHANNELS, TYPE)
+                a = load_weight(weight_a_ptr, n, k + lane, width, CHANNELS, TYPE)
+                b = load_weight(weight_b_ptr, n, k + lane, width, CHANNELS, TYPE)
             offsets, mask = locate(sample, start, k + lane[:, None], pixel, pixels, CHANNELS, CHANNELS_LAST)
             x = tl.load(x_ptr + offsets, mask=mask, other=0.0)
             u, v = dot(a, x, u, TF32), dot(b, x, v, TF32)
@@ -192,7 +197,7 @@ def _stream_input_kernel(
             uv_offsets, uv_mask = _locate_uv(sample, start, n[None, :], pixel, pixels, width)
             other = tl.load(uv_ptr + (1 - side) * width + uv_offsets, mask=uv_mask, other=0.0).to(PRECISE)
         gradient = (other * (load_vector(dz_ptr, n, width) * (1 / unit))[None, :]).to(TYPE)
-        own = _load_weight(tl.where(side == 0, weight_a_ptr, weight_b_ptr), n, channel, width, CHANNELS, TYPE)
+        own = load_weight(tl.where(side == 0, weight_a_ptr, weight_b_ptr), n, channel, width, CHANNELS, TYPE)
         dx = dot(gradient, own, dx, TF32)
     dx *= unit / tl.cast(pixels, PRECISE)
     store_dx(dx_ptr, dy_ptr, gate_ptr, dx, offsets, mask, sample, channel[None, :], CHANNELS)
@@ -235,7 +240,7 @@ def _stream_weights_kernel(
     first = split * span
     end = tl.minimum(first + span, batch * steps)
     if uv_ptr is None:
-        weight = _load_weight(tl.where(side == 0, weight_b_ptr, weight_a_ptr), n, channel, width, CHANNELS, TYPE)
+        weight = load_weight(tl.where(side == 0, weight_b_ptr, weight_a_ptr), n, channel, width, CHANNELS, TYPE)
         bias = _load_other_bias(bias_a_ptr, bias_b_ptr, side, n, width, PRECISE)
 
     unit = tl.full((BLOCK_N,), 1, PRECISE)

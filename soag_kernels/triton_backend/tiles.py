@@ -19,28 +19,107 @@ class Tile(NamedTuple):
 NARROW = 64  # Up to here one tile holds all channels, so projections never leave the registers.
 WIDE = 2**31  # Any number of channels.
 
-# (kernel, bytes an element) -> {most channels: tile}. `bench/tile_sweep.py` prints this table for a card.
+# (kernel, bytes an element) -> {most channels: Tile's fields}. `bench/tile_sweep.py` prints this table for a card.
 # These tiles are sized from hardware limits, not timings: no spilled registers on sm_80 and sm_90, and at most the
 # 101,376 bytes of shared memory that consumer cards allow. fp32 tiles are smaller as `tf32x3` holds operands twice.
-TILES: dict[tuple[str, int], dict[int, Tile]] = {
-    ("moments", 2): {16: Tile(16, 128, 0, 2, 4), 32: Tile(32, 128, 0, 4, 3), 64: Tile(64, 64, 0, 4, 4), WIDE: Tile(128, 32, 0, 8, 4)},
-    ("moments", 4): {16: Tile(16, 64, 0, 2, 4), 32: Tile(32, 64, 0, 4, 3), 64: Tile(64, 32, 0, 4, 4), WIDE: Tile(64, 32, 0, 4, 3)},
-    ("moments_input", 2): {16: Tile(16, 256, 0, 4, 3), 32: Tile(32, 128, 0, 4, 3), 64: Tile(64, 64, 0, 4, 3), WIDE: Tile(64, 128, 0, 4, 3)},
-    ("moments_input", 4): {16: Tile(16, 128, 0, 4, 3), 32: Tile(32, 64, 0, 4, 3), 64: Tile(64, 32, 0, 4, 3), WIDE: Tile(64, 32, 0, 4, 3)},
-    ("contract", 4): {16: Tile(16, 0, 128, 4, 1), 32: Tile(32, 0, 128, 4, 1), WIDE: Tile(64, 0, 64, 4, 2)},
-    ("contract_stats", 4): {16: Tile(16, 0, 128, 4, 2), 32: Tile(32, 0, 64, 4, 3), WIDE: Tile(64, 0, 32, 4, 3)},
-    ("contract_weights", 4): {16: Tile(16, 64, 32, 4, 2), 32: Tile(32, 64, 32, 4, 2), WIDE: Tile(64, 32, 64, 4, 3)},
-    ("stream", 2): {16: Tile(16, 64, 64, 4, 3), 32: Tile(32, 64, 64, 4, 3), 64: Tile(64, 64, 64, 4, 3), WIDE: Tile(32, 128, 128, 8, 3)},
-    ("stream", 4): {16: Tile(16, 32, 64, 4, 2), 32: Tile(32, 32, 64, 4, 2), 64: Tile(64, 32, 64, 8, 2), WIDE: Tile(32, 64, 64, 4, 3)},
-    ("stream_input", 2): {16: Tile(16, 128, 64, 4, 3), 32: Tile(32, 128, 64, 4, 3), 64: Tile(64, 64, 64, 4, 3), WIDE: Tile(128, 128, 64, 8, 3)},
-    ("stream_input", 4): {16: Tile(16, 64, 32, 4, 2), 32: Tile(32, 64, 32, 4, 2), 64: Tile(64, 64, 16, 4, 2), WIDE: Tile(64, 64, 32, 4, 3)},
-    ("stream_weights", 2): {16: Tile(16, 64, 64, 4, 3), 32: Tile(32, 64, 64, 4, 3), 64: Tile(64, 64, 64, 4, 3), WIDE: Tile(128, 64, 128, 8, 3)},
-    ("stream_weights", 4): {16: Tile(16, 32, 64, 4, 2), 32: Tile(32, 32, 64, 4, 2), 64: Tile(64, 16, 64, 4, 2), WIDE: Tile(64, 32, 64, 4, 3)},
-    ("scale", 2): {16: Tile(16, 128, 0, 4, 1), 32: Tile(32, 64, 0, 4, 1), WIDE: Tile(64, 32, 0, 4, 1)},
-    ("scale", 4): {16: Tile(16, 128, 0, 4, 1), 32: Tile(32, 64, 0, 4, 1), WIDE: Tile(64, 32, 0, 4, 1)},
-    ("scale_logits", 2): {8: Tile(8, 512, 0, 4, 1), 16: Tile(16, 256, 0, 4, 1), 32: Tile(32, 128, 0, 4, 1), WIDE: Tile(64, 64, 0, 4, 1)},
-    ("scale_logits", 4): {8: Tile(8, 512, 0, 8, 1), 16: Tile(16, 256, 0, 8, 1), 32: Tile(32, 128, 0, 8, 1), WIDE: Tile(64, 64, 0, 8, 1)},
-}  # fmt: skip
+TILES: dict[tuple[str, int], dict[int, tuple[int, ...]]] = {
+    ("moments", 2): {
+        16: (16, 128, 0, 2, 4),
+        32: (32, 128, 0, 4, 3),
+        64: (64, 64, 0, 4, 4),
+        WIDE: (128, 32, 0, 8, 4),
+    },
+    ("moments", 4): {
+        16: (16, 32, 0, 1, 4),
+        32: (32, 32, 0, 1, 4),
+        64: (64, 32, 0, 4, 4),
+        WIDE: (64, 32, 0, 4, 3),
+    },
+    ("moments_input", 2): {
+        16: (16, 256, 0, 4, 3),
+        32: (32, 128, 0, 4, 3),
+        64: (64, 32, 0, 4, 3),
+        WIDE: (64, 128, 0, 4, 3),
+    },
+    ("moments_input", 4): {
+        16: (16, 128, 0, 4, 3),
+        32: (32, 64, 0, 4, 3),
+        WIDE: (64, 32, 0, 4, 3),
+    },
+    ("contract", 4): {
+        16: (16, 0, 128, 4, 1),
+        32: (32, 0, 128, 4, 1),
+        WIDE: (32, 0, 64, 4, 3),
+    },
+    ("contract_stats", 4): {
+        16: (16, 0, 32, 2, 4),
+        32: (32, 0, 32, 4, 4),
+        WIDE: (64, 0, 32, 4, 3),
+    },
+    ("contract_weights", 4): {
+        16: (16, 32, 32, 4, 4),
+        32: (32, 32, 64, 4, 4),
+        WIDE: (64, 32, 64, 8, 3),
+    },
+    ("stream", 2): {
+        16: (16, 64, 64, 4, 3),
+        32: (32, 64, 64, 4, 3),
+        64: (64, 64, 64, 4, 3),
+        WIDE: (32, 128, 128, 8, 3),
+    },
+    ("stream", 4): {
+        16: (16, 32, 64, 4, 2),
+        32: (32, 32, 64, 4, 2),
+        64: (64, 32, 64, 8, 2),
+        WIDE: (16, 64, 128, 8, 3),
+    },
+    ("stream_input", 2): {
+        16: (16, 128, 64, 4, 3),
+        32: (32, 128, 64, 4, 3),
+        64: (64, 64, 64, 4, 3),
+        WIDE: (128, 128, 64, 8, 3),
+    },
+    ("stream_input", 4): {
+        16: (16, 64, 32, 4, 2),
+        32: (32, 64, 32, 4, 2),
+        64: (64, 64, 16, 4, 2),
+        WIDE: (64, 64, 32, 4, 3),
+    },
+    ("stream_weights", 2): {
+        16: (16, 64, 64, 4, 3),
+        32: (32, 64, 64, 4, 3),
+        64: (64, 64, 64, 4, 3),
+        WIDE: (128, 32, 128, 8, 4),
+    },
+    ("stream_weights", 4): {
+        16: (16, 32, 64, 4, 2),
+        32: (32, 32, 64, 4, 2),
+        64: (64, 16, 64, 4, 2),
+        WIDE: (64, 32, 64, 4, 3),
+    },
+    ("scale", 2): {
+        16: (16, 128, 0, 4, 1),
+        32: (32, 64, 0, 4, 1),
+        WIDE: (64, 32, 0, 4, 1),
+    },
+    ("scale", 4): {
+        16: (16, 128, 0, 4, 1),
+        32: (32, 64, 0, 4, 1),
+        WIDE: (64, 32, 0, 4, 1),
+    },
+    ("scale_logits", 2): {
+        8: (8, 512, 0, 4, 1),
+        16: (16, 256, 0, 4, 1),
+        32: (32, 128, 0, 4, 1),
+        WIDE: (64, 64, 0, 4, 1),
+    },
+    ("scale_logits", 4): {
+        8: (8, 512, 0, 8, 1),
+        16: (16, 256, 0, 8, 1),
+        32: (32, 128, 0, 8, 1),
+        WIDE: (64, 64, 0, 8, 1),
+    },
+}
 
 SUM_TILE = Tile(512, 8, 0, 4, 1)  # Entries by partial sums, when adding up the streamed form's weight gradients.
 SMALL_IMAGE = 1024  # Pixels up to which sharing out channels is cheaper than a launch to add up split pixels.
@@ -63,7 +142,7 @@ def multiprocessors(device: int) -> int:
 def choose(kernel: str, itemsize: int, channels: int) -> Tile:
     for most, tile in TILES[kernel, min(itemsize, 4)].items():
         if channels <= most:
-            return tile
+            return Tile._make(tile)
     raise ValueError(f"channels is {channels}, expected at most {WIDE}")
 
 
