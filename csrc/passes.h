@@ -1,0 +1,61 @@
+// What the binding and the kernels share. The kernels work on raw pointers and know nothing of torch or Python.
+#pragma once
+
+#include <cstdint>
+
+namespace soag {
+
+using Index = std::int64_t;
+
+enum class Type { f32, f64, bf16, f16 };
+
+// A dense tensor: [batch, channels, pixels], or [batch, pixels, channels].
+struct Shape {
+  Index batch, channels, pixels;
+  bool channels_last;
+  Type type;
+};
+
+// Both projections or their gradients: [width, channels] and [width]. A bias may be null.
+struct Weights {
+  void *weight_a, *weight_b, *bias_a, *bias_b;
+  Index width, channels;
+  Type type;
+};
+
+// The entry points of torch's own OpenMP runtime, and how many of its threads to use.
+struct Threads {
+  void (*fork)(void (*)(void*), void*, unsigned, unsigned);
+  int (*rank)();
+  int (*size)();
+  int count;
+};
+
+// One row of `stats` holds a sample's mean, then a 1 that multiplies the biases, and from `triangle_start` the
+// upper triangle of its covariance, row by row, with the diagonal halved. `dstats` has the same layout, with the
+// gradient of the mean and the triangle of M + Mᵀ. A row has a spare vector at its end, and is an odd number of
+// cache lines long, so that rows do not share cache sets.
+static constexpr Index triangle_start(Index channels) { return (channels + 16) / 16 * 16; }
+static constexpr Index triangle_size(Index channels) { return channels * (channels + 1) / 2; }
+static constexpr Index stats_size(Index channels) {
+  return ((triangle_start(channels) + triangle_size(channels) + 31) / 16 | 1) * 16;
+}
+
+// `stats`, `dstats`, `z`, `dz`, `gate` and `sums` are fp64 beside fp64 data, and otherwise fp32.
+// Each pass is described where it is defined. Any may throw std::bad_alloc.
+struct Passes {
+  void (*moments)(Threads, Shape, const void* x, void* stats);
+  void (*moments_backward)(Threads, Shape, const void* x, const void* stats, const void* dstats, const void* dy,
+                           const void* gate, void* dx);
+  void (*contract)(Threads, Index batch, const void* stats, Weights, void* z);
+  void (*contract_backward)(Threads, Index batch, const void* stats, Weights, const void* dz, void* dstats,
+                            const Weights* grads);
+  void (*scale)(Threads, Shape, const void* x, const void* gate, double offset, const void* addend, void* y);
+  void (*scale_backward)(Threads, Shape, const void* x, const void* dy, const void* gate, void* sums);
+  void (*pool_product)(Threads, Shape, const void* projections, void* z);
+};
+
+// passes.cpp defines one of these each time that it is compiled.
+extern const Passes baseline, avx2, avx512, avx512_bf16;
+
+}  // namespace soag

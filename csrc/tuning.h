@@ -1,0 +1,29 @@
+// Every tuning constant of the CPU kernels. Measurements are from a Zen 5 core: 48 KiB of L1 and 1 MiB of L2.
+#pragma once
+
+#include "vector.h"
+
+namespace soag {
+namespace {
+
+// A product's accumulators are 6 × 4 vectors with 32 registers and 6 × 2 with 16, which leaves room for operands.
+constexpr int kPanelVectors = kRegisters / 8;
+template <class R> constexpr Index kPanel = kPanelVectors * kLanes<R>;
+// Narrower panels take 8 rows: enough sums to hide the latency of two FMA pipes, and no more than x86 can address.
+constexpr int tile_rows(int vectors) { return vectors == kPanelVectors ? 6 : 8; }
+// 128 rows of a panel are at most 32 KiB, and stay in L1.
+constexpr Index kDepth = 128;
+
+// Samples that share one tile of K. Building it costs about as much as using it for 3.
+constexpr Index kBatchBlock = 256;
+
+// Sums start again after this many pixels, so that fp32 rounding does not grow with the image.
+constexpr Index kPartPixels = 4096;
+// Each part pays for packing or unpacking a triangle, which costs about as much as 16 pixels.
+constexpr Index kLeastPartPixels = 64;
+
+// Waking the other threads takes about as long as this many vector operations.
+constexpr double kCostWorthThreads = 16384;
+
+}  // namespace
+}  // namespace soag

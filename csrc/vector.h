@@ -1,0 +1,222 @@
+// The vector type, and how each element type moves in and out of it. Only this file knows the instruction set.
+//
+// Everything in the kernels' headers has internal linkage and avoids the standard library's templates. Otherwise
+// the linker could keep the AVX-512 copy of a shared function, and run it on a CPU without AVX-512.
+#pragma once
+
+#include <cstring>
+#include <type_traits>
+#include <utility>
+
+#if defined(__AVX2__)
+#include <immintrin.h>
+#elif defined(__aarch64__)
+#include <arm_neon.h>
+#endif
+
+#include "passes.h"
+
+#define SOAG_INLINE inline __attribute__((always_inline))
+#define SOAG_LAMBDA __attribute__((always_inline))
+#define SOAG_UNROLL _Pragma("GCC unroll 16")
+
+namespace soag {
+namespace {
+
+#if defined(__AVX512F__)
+constexpr int kVectorBytes = 64, kRegisters = 32;
+#elif defined(__AVX2__)
+constexpr int kVectorBytes = 32, kRegisters = 16;
+#elif defined(__aarch64__)
+constexpr int kVectorBytes = 16, kRegisters = 32;
+#else
+constexpr int kVectorBytes = 16, kRegisters = 16;
+#endif
+constexpr int kLineBytes = 64;
+
+constexpr Index least(Index a, Index b) { return a < b ? a : b; }
+constexpr Index most(Index a, Index b) { return a > b ? a : b; }
+constexpr Index ceil_div(Index a, Index b) { return (a + b - 1) / b; }
+constexpr Index round_up(Index a, Index b) { return ceil_div(a, b) * b; }
+
+enum class Bf16 : std::uint16_t {};
+enum class F16 : std::uint16_t {};
+
+// The type in which elements of type T are computed.
+template <class T> using Real = std::conditional_t<std::is_same_v<T, double>, double, float>;
+template <class T> constexpr Index kLanes = kVectorBytes / sizeof(Real<T>);
+
+template <class T, int Bytes> struct VectorOf { typedef T type __attribute__((vector_size(Bytes))); };
+template <class T> using Vec = typename VectorOf<Real<T>, kVectorBytes>::type;
+using Words = VectorOf<std::uint32_t, kVectorBytes>::type;
+using Halves = VectorOf<std::uint16_t, kVectorBytes / 2>::type;
+// One vector's worth of T, as it lies in memory.
+template <class T> using Stored = std::conditional_t<sizeof(T) == 2, Halves, Vec<T>>;
+
+// Calls `body` with a value of the C++ type that `type` names.
+template <class Body> void with_type(Type type, Body body) {
+  switch (type) {
+    case Type::f32: return body(float{});
+    case Type::f64: return body(double{});
+    case Type::bf16: return body(Bf16{});
+    case Type::f16: return body(F16{});
+  }
+}
+
+SOAG_INLINE Words extend(Halves h) {
+#if defined(__AVX512F__)
+  return (Words)_mm512_cvtepu16_epi32((__m256i)h);
+#elif defined(__AVX2__)
+  return (Words)_mm256_cvtepu16_epi32((__m128i)h);
+#else
+  return __builtin_convertvector(h, Words);
+#endif
+}
+
+SOAG_INLINE Halves truncate(Words w) {
+#if defined(__AVX512F__)
+  return (Halves)_mm512_cvtepi32_epi16((__m512i)w);
+#else
+  return __builtin_convertvector(w, Halves);
+#endif
+}
+
+template <class T> SOAG_INLINE Vec<T> widen(Stored<T> s) {
+  if constexpr (std::is_same_v<T, Bf16>) {
+    return (Vec<T>)(extend(s) << 16);
+  } else if constexpr (std::is_same_v<T, F16>) {
+#if defined(__AVX512F__)
+    return _mm512_cvtph_ps((__m256i)s);
+#elif defined(__AVX2__)
+    return _mm256_cvtph_ps((__m128i)s);
+#elif defined(__aarch64__)
+    return vcvt_f32_f16((float16x4_t)s);
+#else
+    // Multiplying by 2^112 moves the exponent's bias from 15 to 127, and normalises subnormals.
+    Words bits = extend(s), magnitude = (bits & 0x7fff) << 13;
+    Words finite = (Words)((Vec<T>)magnitude * 0x1p112f);
+    return (Vec<T>)((magnitude >= 0x0f800000 ? magnitude | 0x7f800000 : finite) | (bits & 0x8000) << 16);
+#endif
+  } else {
+    return s;
+  }
+}
+
+// Rounds to nearest, ties to even.
+template <class T> SOAG_INLINE Stored<T> narrow(Vec<T> v) {
+  if constexpr (std::is_same_v<T, Bf16>) {
+#if defined(__AVX512BF16__)
+    return (Halves)_mm512_cvtneps_pbh(v);
+#else
+    Words bits = (Words)v;
+    return truncate(v == v ? (bits + 0x7fff + (bits >> 16 & 1)) >> 16 : Words{} + 0x7fc0);
+#endif
+  } else if constexpr (std::is_same_v<T, F16>) {
+#if defined(__AVX512F__)
+    return (Halves)_mm512_cvtps_ph(v, _MM_FROUND_TO_NEAREST_INT);
+#elif defined(__AVX2__)
+    return (Halves)_mm256_cvtps_ph(v, _MM_FROUND_TO_NEAREST_INT);
+#elif defined(__aarch64__)
+    return (Halves)vcvt_f16_f32(v);
+#else
+    // Below 2^-14, adding 0.5 leaves the rounded subnormal in the low bits. From 2^16 the result is infinite.
+    Words bits = (Words)v, magnitude = bits & 0x7fffffff;
+    Words subnormal = (Words)((Vec<T>)magnitude + 0.5f) - 0x3f000000;
+    Words normal = (magnitude - 0x38000000 + 0xfff + (magnitude >> 13 & 1)) >> 13;
+    Words special = magnitude > 0x7f800000 ? Words{} + 0x7e00 : Words{} + 0x7c00;
+    Words half = magnitude < 0x38800000 ? subnormal : magnitude < 0x47800000 ? normal : special;
+    return truncate(half | (bits >> 16 & 0x8000));
+#endif
+  } else {
+    return v;
+  }
+}
+
+#if defined(__AVX2__) && !defined(__AVX512F__)
+SOAG_INLINE __m256i first_words(Index count) { return (__m256i)(Words{0, 1, 2, 3, 4, 5, 6, 7} < unsigned(count)); }
+#endif
+
+// The first `count` elements at `from`, unconverted, and zeros after them. Nothing past them is read.
+template <class T> SOAG_INLINE Stored<T> load_stored(const T* from, Index count = kLanes<T>) {
+  Stored<T> s{};
+  if (count >= kLanes<T>) {
+    std::memcpy(&s, from, sizeof s);
+    return s;
+  }
+#if defined(__AVX512F__)
+  if constexpr (sizeof(T) == 2) return (Stored<T>)_mm256_maskz_loadu_epi16((1u << count) - 1, from);
+  else return (Stored<T>)_mm512_maskz_loadu_epi32((1u << count * sizeof(T) / 4) - 1, from);
+#elif defined(__AVX2__)
+  if constexpr (sizeof(T) > 2) return (Stored<T>)_mm256_maskload_epi32((const int*)from, first_words(count * sizeof(T) / 4));
+#endif
+  std::memcpy(&s, from, count * sizeof(T));
+  return s;
+}
+
+template <class T> SOAG_INLINE Vec<T> load(const T* from, Index count = kLanes<T>) {
+  return widen<T>(load_stored(from, count));
+}
+
+// Writes the first `count` lanes, and nothing past them.
+template <class T> SOAG_INLINE void store(T* to, Vec<T> v, Index count = kLanes<T>) {
+  Stored<T> s = narrow<T>(v);
+  if (count >= kLanes<T>) {
+    // Unlike memcpy, a typed store does not make the compiler reload every pointer and size afterwards.
+    typedef Stored<T> Unaligned __attribute__((aligned(1)));
+    *(Unaligned*)to = s;
+    return;
+  }
+#if defined(__AVX512F__)
+  if constexpr (sizeof(T) == 2) return _mm256_mask_storeu_epi16(to, (1u << count) - 1, (__m256i)s);
+  else return _mm512_mask_storeu_epi32(to, (1u << count * sizeof(T) / 4) - 1, (__m512i)s);
+#elif defined(__AVX2__)
+  if constexpr (sizeof(T) > 2) return _mm256_maskstore_epi32((int*)to, first_words(count * sizeof(T) / 4), (__m256i)s);
+#endif
+  std::memcpy(to, &s, count * sizeof(T));
+}
+
+template <class R> SOAG_INLINE Vec<R> splat(R value) { return value - Vec<R>{}; }
+
+// Calls `body(start, count)` for each vector of `size` elements. For whole vectors, `count` is a constant.
+template <class T, class Body> SOAG_INLINE void for_vectors(Index size, Body body) {
+  Index start = 0;
+  for (; start + kLanes<T> <= size; start += kLanes<T>) body(start, kLanes<T>);
+  if (start < size) body(start, size - start);
+}
+
+// Lane l of the result is lane Pick::lane(l) of `a` and `b` laid end to end.
+template <class Pick, class V, std::size_t... L> SOAG_INLINE V shuffle(V a, V b, std::index_sequence<L...>) {
+#if defined(__clang__)
+  return __builtin_shufflevector(a, b, Pick::lane(L, sizeof...(L))...);
+#else
+  return __builtin_shuffle(a, b, decltype(a < b){Pick::lane(L, sizeof...(L))...});
+#endif
+}
+
+// The even (Odd = 0) or the odd runs of `Run` lanes, taken from `a` and `b` in turn.
+template <int Run, int Odd> struct Runs {
+  static constexpr int lane(int l, int lanes) { return (l & Run ? l - Run + lanes : l) + Odd * Run; }
+  template <class V> static SOAG_INLINE V of(V a, V b) {
+    return shuffle<Runs>(a, b, std::make_index_sequence<sizeof(V) / sizeof(a[0])>{});
+  }
+};
+
+// Transposes a square of vectors in registers.
+template <class V, int Lanes, int Run = Lanes / 2> SOAG_INLINE void transpose_square(V (&rows)[Lanes]) {
+  SOAG_UNROLL for (int i = 0; i < Lanes; ++i) {
+    if (i & Run) continue;
+    V a = rows[i], b = rows[i + Run];
+    rows[i] = Runs<Run, 0>::of(a, b);
+    rows[i + Run] = Runs<Run, 1>::of(a, b);
+  }
+  if constexpr (Run > 1) transpose_square<V, Lanes, Run / 2>(rows);
+}
+
+template <class R, int Run = kLanes<R> / 2> SOAG_INLINE R sum_lanes(Vec<R> v) {
+  v += Runs<Run, 1>::of(v, v);
+  if constexpr (Run > 1) return sum_lanes<R, Run / 2>(v);
+  else return v[0];
+}
+
+}  // namespace
+}  // namespace soag

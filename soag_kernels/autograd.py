@@ -1,0 +1,119 @@
+"""The hand-written backward passes of the pool and the scale.
+
+`x` gets a gradient from both. To write it once, the scale does not compute its share. The pool returns two
+*links*, which the scale takes as inputs and never reads. As their "gradients" the scale sends back `dy` and the
+gate, and the pool adds `dy * (1 + gate)` in its own pass. Only the scale uses the links, so no true gradient is
+ever mixed in. Where a backward pass runs in plain PyTorch, the scale returns its true share, and nothing by the links.
+"""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from . import ops, passes, plain, routing
+from .backend import Form, Weights
+from .reference import per_channel
+from .routing import BackendName
+
+Gradients = tuple[Tensor | None, ...]
+
+
+def save_pool(ctx: Any, x: Tensor, weights: Weights, saved: Tensor | None, backend: BackendName, form: Form) -> None:
+    ctx.save_for_backward(x, *weights, saved)
+    ctx.backend, ctx.form, ctx.layout = backend, form, passes.memory_format(x)
+    ctx.set_materialize_grads(False)
+
+
+def plain_pool_gradients(inputs: list[Any], needed: tuple[bool, ...], dz: Tensor, form: Form) -> Gradients:
+    differentiable = torch.is_grad_enabled()
+    with torch.enable_grad(), plain.autocast_off(dz):
+        # Aliases keep the search from going past the inputs, which may be tied, or depend on each other.
+        inputs = [tensor.view_as(tensor) if need else tensor for tensor, need in zip(inputs, needed, strict=True)]
+        z = plain.pool(inputs[0], Weights(*inputs[1:]), form)
+        wanted = [tensor for tensor, need in zip(inputs, needed, strict=True) if need]
+        grads = iter(torch.autograd.grad(z, wanted, dz, create_graph=differentiable))
+    return tuple(next(grads) if need else None for need in needed)
+
+
+def pool_gradients(ctx: Any, dz: Tensor | None, dy: Tensor | None = None, gate: Tensor | None = None) -> Gradients:
+    """The gradients of `x` and the four weights."""
+    *inputs, saved = ctx.saved_tensors
+    x, weights, needed = inputs[0], Weights(*inputs[1:]), ctx.needs_input_grad[:5]
+    needs = needed[0], any(needed[1:])
+    gradients: Gradients = (None,) * 5
+    if dz is not None:
+        route = routing.choose_backward(dz, dy, saved, *inputs)
+        if route == "direct":
+            backend = routing.kernels(ctx.backend)
+            dx, grads = passes.pool_backward(backend, ctx.form, ctx.layout, x, weights, saved, dz, *needs, dy, gate)
+            return dx, *(grads or gradients[1:])
+        if route == "registered":
+            ops.teach_flop_counters()
+            found = iter(torch.ops.soag.pool_backward(*inputs, ctx.backend, ctx.form, ctx.layout, saved, dz, *needs))
+            gradients = tuple(
+                next(found) if needs[index > 0] and tensor is not None else None for index, tensor in enumerate(inputs)
+            )
+        else:
+            gradients = plain_pool_gradients(inputs, needed, dz, ctx.form)
+    if dy is None or gate is None:
+        return gradients
+    share = dy * per_channel(1 + gate, dy)
+    return share if gradients[0] is None else gradients[0] + share, *gradients[1:]
+
+
+class Pool(torch.autograd.Function):
+    """`z` for a dense `x`, and with `linked` the two links for `Scale`."""
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, *arguments: Any) -> tuple[Tensor, ...]:
+        weights, (backend, form, linked) = Weights(*arguments[:4]), arguments[4:]
+        z, saved = passes.pool_forward(routing.kernels(backend), form, x, weights, True)
+        save_pool(ctx, x, weights, saved, backend, form)
+        if not linked:
+            return (z,)
+        # A link needs only the shape and type of what it will carry.
+        return z, x.detach(), z.new_empty(x.shape[:2])
+
+    @staticmethod
+    def backward(ctx: Any, *upstream: Any) -> Gradients:
+        return *pool_gradients(ctx, *upstream), None, None, None
+
+
+class Scale(torch.autograd.Function):
+    """`x * (1 + sigmoid(logits))` for a dense `x`. The pool's links follow `backend` if `x` needs a gradient."""
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, logits: Tensor, backend: BackendName, *links: Tensor) -> Tensor:
+        y, gate = routing.kernels(backend).scale(x, logits)
+        ctx.save_for_backward(x, logits, gate)
+        ctx.backend, ctx.layout, ctx.links = backend, passes.memory_format(x), len(links)
+        return y
+
+    @staticmethod
+    def backward(ctx: Any, *upstream: Tensor) -> Gradients:
+        (dy,), (x, logits, gate) = upstream, ctx.saved_tensors
+        if routing.choose_backward(dy, x, gate) == "direct":
+            x, dy, gate = (
+                x.contiguous(memory_format=ctx.layout),
+                dy.contiguous(memory_format=ctx.layout),
+                gate.contiguous(),
+            )
+            dlogits = routing.kernels(ctx.backend).scale_backward(x, dy, gate) if ctx.needs_input_grad[1] else None
+            return None, dlogits, None, *(dy, gate)[: ctx.links]
+        gate = torch.sigmoid(logits.to(gate.dtype))
+        dlogits = (dy * x.to(gate.dtype)).sum(tuple(range(2, x.dim()))) * gate * (1 - gate)
+        return (per_channel(1 + gate, x) * dy).to(x.dtype), dlogits, None, *(None,) * ctx.links
+
+
+def save_for_operator(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> None:
+    save_pool(ctx, inputs[0], Weights(*inputs[1:5]), output[1], *inputs[5:])
+    ctx.mark_non_differentiable(output[1])
+
+
+torch.library.register_autograd(
+    "soag::pool_forward",
+    lambda ctx, dz, _: (*pool_gradients(ctx, dz), None, None),
+    setup_context=save_for_operator,
+    lib=ops.library,
+)

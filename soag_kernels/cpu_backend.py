@@ -1,0 +1,58 @@
+"""The CPU backend: allocates each pass's outputs, and calls the C++ kernels. `backend.Backend` describes the passes."""
+
+import math
+
+import torch
+from torch import Tensor
+
+from . import _C
+from .backend import Form, Weights, precise
+from .cpu_streamed import product_type, stream, stream_backward
+
+__all__ = ["stream", "stream_backward"]
+
+
+def saved_spec(x: Tensor, width: int, form: Form) -> tuple[tuple[int, ...], torch.dtype]:
+    if form == "moments":
+        return (x.shape[0], _C.stats_size(int(x.shape[1]))), precise(x.dtype)
+    return (x.shape[0], 2 * width * math.prod(x.shape[2:])), product_type(x.dtype)
+
+
+def moments(x: Tensor) -> Tensor:
+    shape, dtype = saved_spec(x, 0, "moments")
+    stats = x.new_empty(shape, dtype=dtype)
+    _C.moments(x, stats)
+    return stats
+
+
+def contract(stats: Tensor, weights: Weights) -> Tensor:
+    z = stats.new_empty((stats.shape[0], weights.weight_a.shape[0]))
+    _C.contract(stats, weights, z)
+    return z
+
+
+def contract_backward(
+    stats: Tensor, weights: Weights, dz: Tensor, need_input: bool, need_weights: bool
+) -> tuple[Tensor | None, Weights | None]:
+    dstats = torch.empty_like(stats) if need_input else None
+    grads = weights.empty_like() if need_weights else None
+    _C.contract_backward(stats, weights, dz, dstats, grads)
+    return dstats, grads
+
+
+def moments_backward(x: Tensor, stats: Tensor, dstats: Tensor, dy: Tensor | None, gate: Tensor | None) -> Tensor:
+    dx = torch.empty_like(x)
+    _C.moments_backward(x, stats, dstats, dy, gate, dx)
+    return dx
+
+
+def scale(x: Tensor, logits: Tensor) -> tuple[Tensor, Tensor]:
+    gate, y = torch.sigmoid(logits.to(precise(x.dtype))), torch.empty_like(x)
+    _C.scale(x, gate, 1.0, None, y)
+    return y, gate
+
+
+def scale_backward(x: Tensor, dy: Tensor, gate: Tensor) -> Tensor:
+    dlogits = torch.empty_like(gate)
+    _C.scale_backward(x, dy, gate, dlogits)
+    return dlogits

@@ -1,0 +1,49 @@
+"""Runs the pool and the scale along a chosen route."""
+
+import torch
+from torch import Tensor
+
+from . import passes, plain, routing
+from .autograd import Pool, Scale
+from .backend import Weights
+from .checks import check_operands
+from .routing import Route
+
+
+def pool(route: Route | None, x: Tensor, weights: Weights, linked: bool = False) -> tuple[Tensor, ...]:
+    """`z`, and then any links for `scale`."""
+    if route is None:
+        return (torch.ops.soag.pool(x, *weights, routing.forced.backend, routing.forced.form),)
+    if route.backend == "reference":
+        return (plain.pool(x, weights, route.form),)
+    x = passes.dense(x)
+    if torch.is_grad_enabled() and (x.requires_grad or any(w is not None and w.requires_grad for w in weights)):
+        return Pool.apply(x, *weights, route.backend, route.form, linked and x.requires_grad)
+    return passes.pool_forward(routing.kernels(route.backend), route.form, x, weights, False)[:1]
+
+
+def scale(route: Route, x: Tensor, logits: Tensor, links: list[Tensor]) -> Tensor:
+    """`x * (1 + sigmoid(logits))` in a kernel, for a dense `x`."""
+    logits = logits.contiguous()
+    if torch.is_grad_enabled() and (links or logits.requires_grad):
+        return Scale.apply(x, logits, route.backend, *links)
+    return routing.kernels(route.backend).scale(x, logits)[0]
+
+
+def second_order_pool(
+    x: Tensor, weight_a: Tensor, weight_b: Tensor, bias_a: Tensor | None = None, bias_b: Tensor | None = None
+) -> Tensor:
+    """`(conv2d(x, weight_a, bias_a) * conv2d(x, weight_b, bias_b)).mean((2, 3))`, without the wide tensors.
+
+    Args:
+        x: [batch, channels, H, W] or [batch, channels, D, H, W], with any strides.
+        weight_a, weight_b: [width, channels] or [width, channels, 1, 1], in the type of `x`, or in fp32 for a
+            16-bit `x`.
+        bias_a, bias_b: [width], or None.
+
+    Returns:
+        [batch, width] in fp32, or in fp64 for an fp64 `x`.
+    """
+    weights = Weights(weight_a, weight_b, bias_a, bias_b)
+    check_operands(x, weights)
+    return pool(routing.choose(x, weights), x, weights)[0]

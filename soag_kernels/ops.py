@@ -1,0 +1,103 @@
+"""The registered operators, through which compilers, exporters and dispatch modes reach the kernels.
+
+`soag::pool` is what Dynamo and `torch.export` record. It picks a route and becomes `soag::pool_forward`, whose
+autograd rule, in autograd.py, calls `soag::pool_backward`.
+"""
+
+import math
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.utils._python_dispatch import _get_current_dispatch_mode_stack
+
+from . import passes, plain, routing
+from .backend import Backend, Form, Weights, precise
+from .checks import check_operands
+from .routing import BackendName
+
+OPERANDS = "Tensor x, Tensor weight_a, Tensor weight_b, Tensor? bias_a, Tensor? bias_b"
+library = torch.library.Library("soag", "DEF")
+for schema in (
+    f"pool({OPERANDS}, str? backend, str? form) -> Tensor",
+    f"pool_forward({OPERANDS}, str backend, str form) -> (Tensor, Tensor)",
+    f"pool_backward({OPERANDS}, str backend, str form, MemoryFormat layout, Tensor saved, Tensor dz, "
+    "bool need_input, bool need_weights) -> Tensor[]",
+):
+    library.define(schema, tags=(torch.Tag.pt2_compliant_tag, torch.Tag.needs_exact_strides))
+
+
+def checked(x: Tensor, weights: Weights, backend: BackendName) -> Backend:
+    """An exported program may be run on any tensors, so the operators check their own."""
+    check_operands(x, weights)
+    if cause := routing.unavailable(backend, x):
+        raise RuntimeError(f"this graph was traced for the {backend} kernels, but {cause}")
+    return routing.kernels(backend)
+
+
+def pool(x: Tensor, *arguments: Any) -> Tensor:
+    weights, (backend, form) = Weights(*arguments[:4]), arguments[4:]
+    route = routing.resolve(x, weights, backend, form)
+    if route.backend == "reference":
+        return plain.pool(x, weights, route.form)
+    teach_flop_counters()
+    return torch.ops.soag.pool_forward(x, *weights, route.backend, route.form)[0]
+
+
+def pool_forward(x: Tensor, *arguments: Any) -> tuple[Tensor, Tensor | None]:
+    weights, (backend, form) = Weights(*arguments[:4]), arguments[4:]
+    with torch.no_grad():
+        return passes.pool_forward(checked(x, weights, backend), form, passes.dense(x), weights, True)
+
+
+def fake_pool_forward(x: Tensor, *arguments: Any) -> tuple[Tensor, Tensor]:
+    width, (backend, form) = arguments[0].shape[0], arguments[4:]
+    shape, dtype = routing.kernels(backend).saved_spec(x, width, form)
+    return x.new_empty((x.shape[0], width), dtype=precise(x.dtype)), x.new_empty(shape, dtype=dtype)
+
+
+def present(dx: Tensor | None, grads: Weights | None) -> list[Tensor]:
+    return [tensor for tensor in (dx, *(grads or ())) if tensor is not None]
+
+
+def pool_backward(x: Tensor, *arguments: Any) -> list[Tensor]:
+    """Returns those of `dx` and the weights' gradients that exist and are needed, in order."""
+    weights, (backend, form, layout, *rest) = Weights(*arguments[:4]), arguments[4:]
+    with torch.no_grad():
+        return present(*passes.pool_backward(checked(x, weights, backend), form, layout, x, weights, *rest))
+
+
+def fake_pool_backward(x: Tensor, *arguments: Any) -> list[Tensor]:
+    weights, layout, (need_input, need_weights) = Weights(*arguments[:4]), arguments[6], arguments[-2:]
+    return present(
+        torch.empty_like(x.contiguous(memory_format=layout)) if need_input else None,
+        passes.contiguous(weights).empty_like() if need_weights else None,
+    )
+
+
+library.impl("pool", pool, "CompositeImplicitAutograd")
+library.impl("pool_forward", pool_forward, "CompositeExplicitAutograd")
+library.impl("pool_backward", pool_backward, "CompositeExplicitAutograd")
+torch.library.register_fake("soag::pool_forward", fake_pool_forward, lib=library)
+torch.library.register_fake("soag::pool_backward", fake_pool_backward, lib=library)
+
+
+def flops(x: Tensor, width: int, form: Form, need_input: bool | None = None, need_weights: bool = False) -> int:
+    """Twice the multiply-adds that a form needs: forward if `need_input` is None, and otherwise backward."""
+    batch, channels, *image = x.shape
+    pixels, triangle = math.prod(image), channels * (channels + 1) // 2
+    uses = 1 if need_input is None else need_input + need_weights
+    if form == "streamed":
+        return 2 * batch * uses * 2 * width * channels * pixels
+    over_pixels = triangle if need_input is None else need_input * channels * channels
+    return 2 * batch * (pixels * over_pixels + uses * width * (triangle + 2 * channels))
+
+
+def teach_flop_counters() -> None:
+    """Gives any active `FlopCounterMode` our formulas. Registering them at import would also import Triton."""
+    for mode in _get_current_dispatch_mode_stack():
+        registry = getattr(getattr(mode, "counter", None), "flop_registry", {})
+        registry.setdefault(torch.ops.soag.pool_forward, lambda x, a, *rest, **_: flops(x, a.shape[0], rest[4]))
+        registry.setdefault(
+            torch.ops.soag.pool_backward, lambda x, a, *rest, **_: flops(x, a.shape[0], rest[4], *rest[-2:])
+        )

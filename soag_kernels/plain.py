@@ -1,0 +1,75 @@
+"""The layer's parts in plain, differentiable PyTorch, for calls that cannot reach a kernel."""
+
+from contextlib import AbstractContextManager, nullcontext
+
+import torch
+from torch import Tensor
+from torch.nn import functional as F
+
+from .backend import Form, Weights, precise
+from .checks import autocast_enabled
+from .reference import per_channel
+
+# The most entries of K, [width, channels²], that are built at once: 32 MiB in fp32.
+K_LIMIT = 2**23
+
+
+def hint(size: int | torch.SymInt) -> int:
+    """A size to plan with. Reading a symbolic size's example value leaves it free to vary."""
+    return size if isinstance(size, int) else size.node.hint or 64
+
+
+def autocast_off(x: Tensor) -> AbstractContextManager[object]:
+    return torch.autocast(x.device.type, enabled=False) if autocast_enabled(x) else nullcontext()
+
+
+@torch.compiler.assume_constant_result
+def products_are_rounded(device: str) -> bool:
+    """Whether PyTorch is allowed to run fp32 matrix products in TF32 or bf16."""
+    matmul = torch.backends.cuda.matmul if device == "cuda" else torch.backends.mkldnn.matmul  # type: ignore[attr-defined]
+    return matmul.fp32_precision not in ("none", "ieee")
+
+
+@torch.fx.wrap
+def pool_product(u: Tensor, v: Tensor) -> Tensor:
+    """`z` from both projections. fp16 has too little range for their product."""
+    if u.dtype == torch.float16:
+        u, v = u.float(), v.float()
+    return (u * v).mean((2, 3)).to(precise(u.dtype))
+
+
+def pool_streamed(x: Tensor, weights: Weights) -> Tensor:
+    image = x.flatten(2, -2)
+
+    def project(weight: Tensor, bias: Tensor | None) -> Tensor:
+        return F.conv2d(
+            image, weight.flatten(1)[:, :, None, None].to(x.dtype), None if bias is None else bias.to(x.dtype)
+        )
+
+    return pool_product(project(weights.weight_a, weights.bias_a), project(weights.weight_b, weights.bias_b))
+
+
+def pool_moments(x: Tensor, weights: Weights) -> Tensor:
+    dtype = torch.float64 if products_are_rounded(x.device.type) else precise(x.dtype)
+    a, b = weights.weight_a.flatten(1).to(dtype), weights.weight_b.flatten(1).to(dtype)
+    width, channels = hint(a.shape[0]), hint(a.shape[1])
+    pixels = x.flatten(2).to(dtype)
+    mean = pixels.mean(2)
+    centred = pixels - mean[:, :, None]
+    with autocast_off(x):
+        covariance = centred @ centred.mT / pixels.shape[2]
+        if width * channels * channels <= K_LIMIT and channels <= 4 * hint(x.shape[0]):
+            second = F.linear(covariance.flatten(1), (a[:, :, None] * b[:, None, :]).flatten(1))
+        else:
+            second = (F.linear(covariance, b) * a.T).sum(1)
+        u = F.linear(mean, a, None if weights.bias_a is None else weights.bias_a.to(dtype))
+        v = F.linear(mean, b, None if weights.bias_b is None else weights.bias_b.to(dtype))
+    return (second + u * v).to(precise(x.dtype))
+
+
+def pool(x: Tensor, weights: Weights, form: Form) -> Tensor:
+    return pool_moments(x, weights) if form == "moments" else pool_streamed(x, weights)
+
+
+def scale(x: Tensor, logits: Tensor) -> Tensor:
+    return x * per_channel((1 + torch.sigmoid(logits)).to(x.dtype), x)

@@ -1,0 +1,127 @@
+"""Every route that this machine can run, and the checks that hold a route to the reference."""
+
+import importlib
+import importlib.util
+from contextlib import contextmanager
+from dataclasses import dataclass
+
+import pytest
+import torch
+from torch import nn
+
+from soag_kernels import explain, second_order_pool, use_backend
+from soag_kernels.testing import assert_accurate, reference_of, results
+
+_C = importlib.import_module("soag_kernels._C") if importlib.util.find_spec("soag_kernels._C") else None
+HAS_TRITON = importlib.util.find_spec("triton") is not None
+HAS_CUDA = torch.cuda.is_available()
+FORMS = ("moments", "streamed")
+TYPES = (torch.float32, torch.bfloat16, torch.float16, torch.float64)
+needs_extension = pytest.mark.skipif(_C is None, reason="the C++ extension is not built")
+needs_cuda = pytest.mark.skipif(not HAS_CUDA, reason="needs a GPU")
+
+
+@dataclass(frozen=True)
+class Target:
+    backend: str
+    form: str
+    device: str = "cpu"
+    isa: str | None = None
+
+    def __str__(self):
+        return "-".join(filter(None, (self.backend, self.isa, self.form, self.device if self.device != "cpu" else "")))
+
+    @property
+    def interpreted(self):
+        return self.backend == "triton" and self.device == "cpu"
+
+    def serves(self, dtype):
+        # The interpreter multiplies bf16 wrongly, so fp16 stands in for it there. On a GPU, fp64 has no kernel.
+        return self.backend != "triton" or dtype != (torch.bfloat16 if self.interpreted else torch.float64)
+
+    @contextmanager
+    def forced(self):
+        before = self.isa and _C.instruction_set()
+        try:
+            if self.isa:
+                _C.set_instruction_set(self.isa)
+            with use_backend(self.backend, self.form):
+                yield
+        finally:
+            if before:
+                _C.set_instruction_set(before)
+
+
+DEVICE = "cuda" if HAS_CUDA else "cpu"
+CPU = [Target("cpu", form, isa=isa) for isa in (_C.instruction_sets() if _C else ()) for form in FORMS]
+TRITON = [Target("triton", form, DEVICE) for form in FORMS if HAS_TRITON]
+PLAIN = [Target("reference", form, DEVICE) for form in FORMS]
+KERNELS = CPU[:2] + TRITON  # Each backend and form once, with the best instruction set.
+ALL = CPU + TRITON + PLAIN
+
+
+def over(targets, types=None):
+    """Parametrises a test over `target`, and with `types` over each `dtype` that the target serves."""
+    if types is None:
+        return pytest.mark.parametrize("target", targets, ids=str)
+    cases = [(target, dtype) for target in targets for dtype in types if target.serves(dtype)]
+    return pytest.mark.parametrize(("target", "dtype"), cases, ids=lambda value: str(value).removeprefix("torch."))
+
+
+def in_layout(x, channels_last):
+    return x.movedim(1, -1).contiguous().movedim(-1, 1) if channels_last else x.contiguous()
+
+
+def sample(shape, dtype=torch.float32, device="cpu", channels_last=False):
+    """Like activations: channels that are correlated, and whose means are not zero."""
+    x = torch.randn(shape) + 0.5 * torch.randn(shape[0], 1, *shape[2:]) + 0.3
+    return in_layout(x.to(device, dtype), channels_last)
+
+
+class Pool(nn.Module):
+    """`second_order_pool` with its weights as parameters. A fresh gate would hide an error in `z`."""
+
+    def __init__(self, channels, width, biases=(True, True)):
+        super().__init__()
+        self.weight_a, self.weight_b = (nn.Parameter(torch.randn(width, channels) / channels**0.5) for _ in "ab")
+        self.bias_a, self.bias_b = (nn.Parameter(torch.randn(width) / 2) if on else None for on in biases)
+
+    def forward(self, x):
+        return second_order_pool(x, self.weight_a, self.weight_b, self.bias_a, self.bias_b)
+
+    def as_drawn(self, x):
+        pixels = x.flatten(2).mT
+        project = nn.functional.linear
+        return (project(pixels, self.weight_a, self.bias_a) * project(pixels, self.weight_b, self.bias_b)).mean(1)
+
+
+def check_pool(target, pool, x, dz=None):
+    if dz is None:
+        dz = torch.randn(x.shape[0], pool.weight_a.shape[0]).to(x)
+
+    def as_drawn(dtype):
+        twin = reference_of(pool, dtype)
+        return results(twin, x.to(dtype), dz, twin.as_drawn)
+
+    with target.forced():
+        got = results(pool, x, dz)
+    assert got["y"].dtype == (torch.float64 if x.dtype == torch.float64 else torch.float32)
+    assert_accurate(got, as_drawn(torch.float64), x.dtype, lambda: as_drawn(x.dtype))
+    return got
+
+
+def check_layer(target, layer, x, dy=None):
+    if dy is None:
+        dy = torch.randn_like(x)
+    exact, plain = reference_of(layer), reference_of(layer, x.dtype)
+    with target.forced():
+        assert explain(layer, x)[:2] == (target.backend, target.form)
+        got = results(layer, x, dy)
+    assert got["y"].dtype == got["dx"].dtype == x.dtype
+    assert_accurate(got, results(exact, x.double(), dy), x.dtype, lambda: results(plain, x, dy))
+    return got
+
+
+def same_order(a, b):
+    """Whether two tensors of one shape have the same strides, on the axes where strides matter."""
+    return all(size == 1 or left == right for size, left, right in zip(a.shape, a.stride(), b.stride(), strict=True))
