@@ -53,7 +53,7 @@ def _method(rows: Rows) -> str:
     precisions = " and ".join(sorted({run.settings.precision for records in rows.values() for run in records}))
     text = (
         f"The last epoch's {accuracy_name(record.summary['held_out'])}: {settings.epochs} epochs of the "
-        f"{settings.recipe} recipe at batch {settings.batch_size}, in {precisions}."
+        f"{settings.recipe} recipe, with batches of up to {settings.batch_size}, in {precisions}."
     )
     if ours := min((row for row in rows if has_gate(row)), key=lambda row: row.count(","), default=None):
         flags = (flag(name, getattr(rows[ours][0].settings, name)) for name in GATE_OPTIONS)
