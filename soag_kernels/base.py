@@ -23,7 +23,10 @@ def check_number(name: str, value: float | None, above: float = -math.inf) -> No
 def build(name: str, factory: Callable[..., nn.Module], *arguments: int) -> nn.Module:
     if isinstance(factory, nn.Module) or not callable(factory):
         raise TypeError(f"{name} is {factory!r}, expected a class or function that returns a module")
-    return factory(*arguments)
+    module = factory(*arguments)
+    if not isinstance(module, nn.Module):
+        raise TypeError(f"{name} returned a {type(module).__name__}, expected a torch.nn.Module")
+    return module
 
 
 class SoAGBase(nn.Module):

@@ -4,10 +4,16 @@ from numbers import Integral
 
 import torch
 from torch import Tensor
+from torch.fx import Proxy
 
 from .backend import Weights
 
 FLOAT_TYPES = (torch.float32, torch.bfloat16, torch.float16, torch.float64)
+
+
+def check_choice(name: str, value: str | None, choices: tuple[str | None, ...]) -> None:
+    if value not in choices:
+        raise ValueError(f"{name} is {value!r}, expected one of {', '.join(map(repr, choices))}")
 
 
 def check_size(name: str, value: int) -> int:
@@ -29,12 +35,10 @@ def check_tensor(name: str, value: Tensor) -> None:
 
 def is_recorded(x: Tensor) -> bool:
     """Whether `torch.fx` or `torch.jit.trace` is recording. Neither can branch on a shape."""
-    return isinstance(x, torch.fx.Proxy) or torch.jit.is_tracing()
+    return isinstance(x, Proxy) or torch.jit.is_tracing()
 
 
 def check_input(x: Tensor, channels: int) -> None:
-    if is_recorded(x):
-        return
     check_tensor("x", x)
     shape = x.shape
     if len(shape) not in (4, 5):
@@ -49,45 +53,42 @@ def check_input(x: Tensor, channels: int) -> None:
 
 
 def autocast_enabled(x: Tensor) -> bool:
-    device = x.device.type
-    return torch.amp.is_autocast_available(device) and torch.is_autocast_enabled(device)
+    if x.is_cpu or x.is_cuda:  # Five times as quick as reading the device's type.
+        return torch.is_autocast_enabled("cpu" if x.is_cpu else "cuda")
+    return torch.amp.is_autocast_available(x.device.type) and torch.is_autocast_enabled(x.device.type)
 
 
-def check_weight_type(x: Tensor, weight: Tensor) -> None:
-    """As for a convolution: the types agree, unless autocast is on and neither is float64."""
-    if x.dtype != weight.dtype and (torch.float64 in (x.dtype, weight.dtype) or not autocast_enabled(x)):
-        raise TypeError(f"x has dtype {x.dtype}, expected the weights' {weight.dtype}")
+def check_operands(x: Tensor, weights: Weights, mixable: tuple[torch.dtype, ...] = ()) -> None:
+    """Everything that a kernel relies on.
 
-
-def check_operands(x: Tensor, weights: Weights) -> None:
-    """Everything that a kernel relies on. fp32 weights may serve a 16-bit `x`."""
-    if is_recorded(x):
-        return
-    first = weights[0]
+    As for a convolution, the types agree unless autocast is on or the weights' is `mixable`. fp64 never mixes.
+    """
+    first, second, bias_a, bias_b = weights
     check_tensor("weight_a", first)
-    shape, dtype = first.shape, first.dtype
-    if len(shape) < 2 or shape[2:] not in ((), (1, 1)) or shape[0] == 0 or shape[1] == 0:
+    shape, dtype, device = first.shape, first.dtype, first.device
+    if not (len(shape) == 2 or (len(shape) == 4 and shape[2] == shape[3] == 1)) or shape[0] == 0 or shape[1] == 0:
         raise ValueError(
             f"weight_a has shape {tuple(shape)}, "
             "expected [width, channels] or [width, channels, 1, 1] with sizes of at least 1"
         )
-    check_input(x, shape[1])
-    device = x.device
-    if first.device != device:
-        raise ValueError(f"x is on {device}, expected it on {first.device} with the weights")
-    if dtype != torch.float32 or x.dtype == torch.float64:
-        check_weight_type(x, first)
-    check_like_first("weight_b", weights[1], first, (shape, shape[:2], (shape[0], shape[1], 1, 1)))
-    for name, bias in (("bias_a", weights[2]), ("bias_b", weights[3])):
-        if bias is not None:
-            check_like_first(name, bias, first, ((shape[0],),))
+    width, channels = shape[0], shape[1]
+    check_input(x, channels)
+    if x.device != device:
+        raise ValueError(f"x is on {x.device}, expected it on {device} with the weights")
+    if x.dtype != dtype and (torch.float64 in (x.dtype, dtype) or not (dtype in mixable or autocast_enabled(x))):
+        raise TypeError(f"x has dtype {x.dtype}, expected the weights' {dtype}")
+    check_buffer("weight_b", second, dtype, device, shape, (width, channels), (width, channels, 1, 1))
+    if bias_a is not None:
+        check_buffer("bias_a", bias_a, dtype, device, (width,))
+    if bias_b is not None:
+        check_buffer("bias_b", bias_b, dtype, device, (width,))
 
 
-def check_like_first(name: str, value: Tensor, first: Tensor, shapes: tuple[tuple[int, ...], ...]) -> None:
+def check_buffer(name: str, value: Tensor, dtype: torch.dtype, device: torch.device, *shapes: tuple[int, ...]) -> None:
     check_tensor(name, value)
     if value.shape not in shapes:
         raise ValueError(f"{name} has shape {tuple(value.shape)}, expected {tuple(shapes[0])} to match weight_a")
-    if value.dtype != first.dtype:
-        raise TypeError(f"{name} has dtype {value.dtype}, expected weight_a's {first.dtype}")
-    if value.device != first.device:
-        raise ValueError(f"{name} is on {value.device}, expected it on {first.device} with weight_a")
+    if value.dtype != dtype:
+        raise TypeError(f"{name} has dtype {value.dtype}, expected {dtype} to match weight_a")
+    if value.device != device:
+        raise ValueError(f"{name} is on {value.device}, expected it on {device} with weight_a")

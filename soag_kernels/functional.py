@@ -3,17 +3,17 @@
 import torch
 from torch import Tensor
 
-from . import passes, plain, routing
+from . import ops, passes, plain, routing
 from .autograd import Pool, Scale
 from .backend import Weights
-from .checks import check_operands
+from .checks import check_operands, is_recorded
 from .routing import Route
 
 
 def pool(route: Route | None, x: Tensor, weights: Weights, linked: bool = False) -> tuple[Tensor, ...]:
     """`z`, and then any links for `scale`."""
     if route is None:
-        return (torch.ops.soag.pool(x, *weights, routing.forced.backend, routing.forced.form),)
+        return (torch.ops.soag.pool(x, *weights, routing.forced.backend, routing.forced.form, ops.BUILD),)
     if route.backend == "reference":
         return (plain.pool(x, weights, route.form),)
     x = passes.dense(x)
@@ -45,5 +45,7 @@ def second_order_pool(
         [batch, width] in fp32, or in fp64 for an fp64 `x`.
     """
     weights = Weights(weight_a, weight_b, bias_a, bias_b)
-    check_operands(x, weights)
+    if is_recorded(x):
+        return pool(routing.choose(x, None), x, weights)[0]
+    check_operands(x, weights, (torch.float32,))
     return pool(routing.choose(x, weights), x, weights)[0]

@@ -1,6 +1,6 @@
 """The fused layer."""
 
-import copy
+from typing import cast
 
 import torch
 from torch import Tensor, nn
@@ -9,10 +9,11 @@ from torch.nn.modules import module as hooks
 from . import functional, passes, plain, routing
 from .backend import Weights
 from .base import SoAGBase
-from .checks import check_input, check_operands, check_weight_type, is_recorded
+from .checks import autocast_enabled, check_input, check_operands, is_recorded
 from .reference import SoAG
 from .routing import Route
 
+CONVOLVE = nn.Conv2d.forward
 GLOBAL_HOOKS = (
     hooks._global_forward_pre_hooks,
     hooks._global_forward_hooks,
@@ -28,6 +29,7 @@ def is_plain(projection: nn.Module) -> bool:
         and not (projection._forward_hooks or projection._forward_pre_hooks)
         and not (projection._backward_hooks or projection._backward_pre_hooks)
         and "forward" not in projection.__dict__
+        and nn.Conv2d.forward is CONVOLVE
         and projection.kernel_size == projection.stride == (1, 1)
         and projection.padding == (0, 0)
         and projection.groups == 1
@@ -52,19 +54,30 @@ class FusedSoAG(SoAGBase):
     `x` is [batch, channels, H, W] or [batch, channels, D, H, W]. `y` has its shape, type and layout.
     """
 
+    _as_drawn = SoAG.forward
+
     def forward(self, x: Tensor) -> Tensor:
+        if torch.jit.is_scripting():
+            return self._as_drawn(x)  # type: ignore[misc]
+        else:  # TorchScript compiles only the branch above.
+            return self._routed(x)
+
+    def _routed(self, x: Tensor) -> Tensor:
         weights = self._checked_weights(x)
         route = routing.choose(x, weights)
-        if isinstance(weights, str):
+        if weights is None or (route and route.backend == "reference" and route.form == "streamed"):
+            if is_recorded(x):
+                return self._as_drawn(x)  # type: ignore[misc]
             image = x.flatten(2, -2)
-            return plain.scale(x, self._logits(plain.pool_product(self.proj_a(image), self.proj_b(image))))
+            u, v = self.proj_a(image), self.proj_b(image)
+            return plain.scale(x, self._logits(plain.pool_product(u, v), torch.promote_types(u.dtype, v.dtype)))
         if route is None or route.backend == "reference":
-            return plain.scale(x, self._logits(functional.pool(route, x, weights)[0]))
+            return plain.scale(x, self._logits(functional.pool(route, x, weights)[0], x.dtype))
 
         dense = passes.dense(x)
         z, *links = functional.pool(route, dense, weights, linked=True)
-        logits = self._logits(z)
-        if type(logits) is not Tensor or logits.shape != x.shape[:2] or logits.device != x.device:
+        logits = self._logits(z, x.dtype)
+        if type(logits) is not Tensor or logits.shape != dense.shape[:2] or logits.device != dense.device:
             return plain.scale(x, logits)  # A replaced gate may return anything that broadcasts.
         y = functional.scale(route, dense, logits, links)
         if dense is x:
@@ -72,34 +85,26 @@ class FusedSoAG(SoAGBase):
         like_x = torch.empty_like(x)
         return y if like_x.stride() == y.stride() else like_x.copy_(y)
 
-    def _checked_weights(self, x: Tensor) -> Weights | str:
-        """The projections' weights, or the reason that the projections must be called as modules."""
-        a, b = self.proj_a, self.proj_b
+    def _checked_weights(self, x: Tensor) -> Weights | None:
+        """The projections' weights, or None if the projections must be called as modules."""
         if is_recorded(x):
-            return "torch.fx and torch.jit.trace record only PyTorch's own operators"
+            return None
+        a, b = self.proj_a, self.proj_b
         if not (is_plain(a) and is_plain(b)) or has_global_hooks():
             check_input(x, self.channels)
-            return "a projection is hooked or replaced"
+            return None
         weights = Weights(a.weight, b.weight, a.bias, b.bias)
         check_operands(x, weights)
-        check_weight_type(x, weights.weight_a)
         return weights
 
-    def _logits(self, z: Tensor) -> Tensor:
-        """The gate, in its parameters' type even under autocast, so that `z` cannot overflow fp16."""
-        fc1 = self.fc1
-        # Reading `weight` would run any parametrisation a second time.
-        parameter = next(fc1.parameters(), None)
-        if parameter is not None and not isinstance(z, torch.fx.Proxy) and parameter.is_floating_point():
-            z = z.to(parameter.dtype)
-        with plain.autocast_off(z):
-            return self.fc2(self.act(fc1(self.norm(z))))
-
-    def __prepare_scriptable__(self) -> SoAG:
-        """TorchScript cannot call the kernels, so it gets the reference, with the same children."""
-        twin = copy.copy(self)
-        twin.__class__ = SoAG  # type: ignore[assignment]
-        return twin  # type: ignore[return-value]
+    def _logits(self, z: Tensor, dtype: torch.dtype) -> Tensor:
+        """The gate, on `z` in `dtype`, the projections' type. Under autocast, fp32 parameters keep it in fp32."""
+        if autocast_enabled(z) and dtype != torch.float64:
+            if all(each.dtype == torch.float32 for fc in (self.fc1, self.fc2) for each in fc.parameters()):
+                with plain.autocast_off(z):
+                    return self._logits(z, torch.float32)
+            dtype = torch.get_autocast_dtype(z.device.type)
+        return self.fc2(self.act(self.fc1(self.norm(z if z.dtype == dtype else z.to(dtype)))))
 
 
 def explain(layer: FusedSoAG | SoAG, x: Tensor) -> Route:
@@ -110,5 +115,6 @@ def explain(layer: FusedSoAG | SoAG, x: Tensor) -> Route:
     if not isinstance(layer, FusedSoAG):
         raise TypeError(f"layer is a {type(layer).__name__}, expected a FusedSoAG or a SoAG")
     weights = layer._checked_weights(x)
-    route = routing.choose(x, weights)
-    return route or routing.resolve(x, weights, routing.forced.backend, routing.forced.form)  # type: ignore[arg-type]
+    return routing.choose(x, weights) or routing.choose_registered(
+        x, cast(Weights, weights), routing.forced.backend, routing.forced.form
+    )

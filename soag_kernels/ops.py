@@ -5,6 +5,8 @@ autograd rule, in autograd.py, calls `soag::pool_backward`.
 """
 
 import math
+import zlib
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -13,13 +15,16 @@ from torch.utils._python_dispatch import _get_current_dispatch_mode_stack
 
 from . import passes, plain, routing
 from .backend import Backend, Form, Weights, precise
-from .checks import check_operands
+from .checks import FLOAT_TYPES, check_buffer, check_choice, check_operands
 from .routing import BackendName
 
+# The compiler's disk cache knows a graph by its operators and their arguments, but holds what `soag::pool` became.
+# This argument changes with the installed code, so that no other build's route or buffer sizes are reused.
+BUILD = sum(zlib.crc32(path.read_bytes()) for path in Path(__file__).parent.rglob("*") if path.suffix in (".py", ".so"))
 OPERANDS = "Tensor x, Tensor weight_a, Tensor weight_b, Tensor? bias_a, Tensor? bias_b"
 library = torch.library.Library("soag", "DEF")
 for schema in (
-    f"pool({OPERANDS}, str? backend, str? form) -> Tensor",
+    f"pool({OPERANDS}, str? backend, str? form, int build) -> Tensor",
     f"pool_forward({OPERANDS}, str backend, str form) -> (Tensor, Tensor)",
     f"pool_backward({OPERANDS}, str backend, str form, MemoryFormat layout, Tensor saved, Tensor dz, "
     "bool need_input, bool need_weights) -> Tensor[]",
@@ -27,17 +32,19 @@ for schema in (
     library.define(schema, tags=(torch.Tag.pt2_compliant_tag, torch.Tag.needs_exact_strides))
 
 
-def checked(x: Tensor, weights: Weights, backend: BackendName) -> Backend:
+def checked(x: Tensor, weights: Weights, backend: BackendName, form: Form) -> Backend:
     """An exported program may be run on any tensors, so the operators check their own."""
-    check_operands(x, weights)
-    if cause := routing.unavailable(backend, x):
+    check_choice("backend", backend, ("triton", "cpu"))
+    check_choice("form", form, routing.FORMS)
+    check_operands(x, weights, FLOAT_TYPES)  # A compiled graph runs with autocast off.
+    if cause := routing.unavailable(backend, x.device, x.dtype):
         raise RuntimeError(f"this graph was traced for the {backend} kernels, but {cause}")
     return routing.kernels(backend)
 
 
 def pool(x: Tensor, *arguments: Any) -> Tensor:
-    weights, (backend, form) = Weights(*arguments[:4]), arguments[4:]
-    route = routing.resolve(x, weights, backend, form)
+    weights, (backend, form, _) = Weights(*arguments[:4]), arguments[4:]
+    route = routing.choose_registered(x, weights, backend, form)
     if route.backend == "reference":
         return plain.pool(x, weights, route.form)
     teach_flop_counters()
@@ -46,8 +53,11 @@ def pool(x: Tensor, *arguments: Any) -> Tensor:
 
 def pool_forward(x: Tensor, *arguments: Any) -> tuple[Tensor, Tensor | None]:
     weights, (backend, form) = Weights(*arguments[:4]), arguments[4:]
+    kernels = checked(x, weights, backend, form)
+    if x.shape[0] == 0:  # A batch whose size depends on data is not known to be empty until now.
+        return fake_pool_forward(x, *arguments)
     with torch.no_grad():
-        return passes.pool_forward(checked(x, weights, backend), form, passes.dense(x), weights, True)
+        return passes.pool_forward(kernels, form, passes.dense(x), weights, True)
 
 
 def fake_pool_forward(x: Tensor, *arguments: Any) -> tuple[Tensor, Tensor]:
@@ -62,9 +72,15 @@ def present(dx: Tensor | None, grads: Weights | None) -> list[Tensor]:
 
 def pool_backward(x: Tensor, *arguments: Any) -> list[Tensor]:
     """Returns those of `dx` and the weights' gradients that exist and are needed, in order."""
-    weights, (backend, form, layout, *rest) = Weights(*arguments[:4]), arguments[4:]
+    weights, (backend, form, layout, saved, dz, *needs) = Weights(*arguments[:4]), arguments[4:]
+    kernels, width = checked(x, weights, backend, form), weights.weight_a.shape[0]
+    shape, dtype = kernels.saved_spec(x, width, form)
+    check_buffer("saved", saved, dtype, x.device, shape)
+    check_buffer("dz", dz, precise(x.dtype), x.device, (x.shape[0], width))
+    if x.shape[0] == 0:
+        return [tensor.zero_() for tensor in fake_pool_backward(x, *arguments)]
     with torch.no_grad():
-        return present(*passes.pool_backward(checked(x, weights, backend), form, layout, x, weights, *rest))
+        return present(*passes.pool_backward(kernels, form, layout, x, weights, saved, dz, *needs))
 
 
 def fake_pool_backward(x: Tensor, *arguments: Any) -> list[Tensor]:
@@ -75,9 +91,10 @@ def fake_pool_backward(x: Tensor, *arguments: Any) -> list[Tensor]:
     )
 
 
-library.impl("pool", pool, "CompositeImplicitAutograd")
-library.impl("pool_forward", pool_forward, "CompositeExplicitAutograd")
-library.impl("pool_backward", pool_backward, "CompositeExplicitAutograd")
+# Called from a frame that Dynamo gave up on, these would otherwise be traced. The wrapper imports Dynamo on first use.
+library.impl("pool", torch._disable_dynamo(pool), "CompositeImplicitAutograd")
+library.impl("pool_forward", torch._disable_dynamo(pool_forward), "CompositeExplicitAutograd")
+library.impl("pool_backward", torch._disable_dynamo(pool_backward), "CompositeExplicitAutograd")
 torch.library.register_fake("soag::pool_forward", fake_pool_forward, lib=library)
 torch.library.register_fake("soag::pool_backward", fake_pool_backward, lib=library)
 
@@ -95,6 +112,8 @@ def flops(x: Tensor, width: int, form: Form, need_input: bool | None = None, nee
 
 def teach_flop_counters() -> None:
     """Gives any active `FlopCounterMode` our formulas. Registering them at import would also import Triton."""
+    if torch.compiler.is_dynamo_compiling():
+        return
     for mode in _get_current_dispatch_mode_stack():
         registry = getattr(getattr(mode, "counter", None), "flop_registry", {})
         registry.setdefault(torch.ops.soag.pool_forward, lambda x, a, *rest, **_: flops(x, a.shape[0], rest[4]))

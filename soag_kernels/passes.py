@@ -18,7 +18,10 @@ def dense(x: Tensor) -> Tensor:
 
 
 def contiguous(weights: Weights) -> Weights:
-    return Weights(*[None if tensor is None else tensor.contiguous() for tensor in weights])  # type: ignore[arg-type]
+    for tensor in weights:
+        if tensor is not None and not tensor.is_contiguous():
+            return Weights(*[None if each is None else each.contiguous() for each in weights])  # type: ignore[arg-type]
+    return weights
 
 
 def pool_forward(backend: Backend, form: Form, x: Tensor, weights: Weights, keep: bool) -> tuple[Tensor, Tensor | None]:

@@ -23,19 +23,29 @@ def autocast_off(x: Tensor) -> AbstractContextManager[object]:
     return torch.autocast(x.device.type, enabled=False) if autocast_enabled(x) else nullcontext()
 
 
-@torch.compiler.assume_constant_result
-def products_are_rounded(device: str) -> bool:
-    """Whether PyTorch is allowed to run fp32 matrix products in TF32 or bf16."""
+def switch_rounds_products(device: str) -> bool:
     matmul = torch.backends.cuda.matmul if device == "cuda" else torch.backends.mkldnn.matmul  # type: ignore[attr-defined]
     return matmul.fp32_precision not in ("none", "ieee")
+
+
+# Dynamo cannot read the switch. This is `torch.compiler.assume_constant_result`, which would import Dynamo.
+switch_rounds_products._dynamo_marked_constant = True  # type: ignore[attr-defined]
+
+
+def products_are_rounded(x: Tensor) -> bool:
+    """Whether fp32 matrix products may run in TF32 or 16 bits.
+
+    Turning autocast off around them is not enough: `torch.func.grad` and compiled graphs run backward under it.
+    """
+    return autocast_enabled(x) or switch_rounds_products("cuda" if x.is_cuda else "cpu")
 
 
 @torch.fx.wrap
 def pool_product(u: Tensor, v: Tensor) -> Tensor:
     """`z` from both projections. fp16 has too little range for their product."""
     if u.dtype == torch.float16:
-        u, v = u.float(), v.float()
-    return (u * v).mean((2, 3)).to(precise(u.dtype))
+        u = u.float()
+    return (u * v).mean((2, 3))
 
 
 def pool_streamed(x: Tensor, weights: Weights) -> Tensor:
@@ -46,24 +56,24 @@ def pool_streamed(x: Tensor, weights: Weights) -> Tensor:
             image, weight.flatten(1)[:, :, None, None].to(x.dtype), None if bias is None else bias.to(x.dtype)
         )
 
-    return pool_product(project(weights.weight_a, weights.bias_a), project(weights.weight_b, weights.bias_b))
+    z = pool_product(project(weights.weight_a, weights.bias_a), project(weights.weight_b, weights.bias_b))
+    return z.to(torch.promote_types(z.dtype, torch.float32))
 
 
 def pool_moments(x: Tensor, weights: Weights) -> Tensor:
-    dtype = torch.float64 if products_are_rounded(x.device.type) else precise(x.dtype)
+    dtype = torch.float64 if products_are_rounded(x) else precise(x.dtype)
     a, b = weights.weight_a.flatten(1).to(dtype), weights.weight_b.flatten(1).to(dtype)
     width, channels = hint(a.shape[0]), hint(a.shape[1])
     pixels = x.flatten(2).to(dtype)
     mean = pixels.mean(2)
     centred = pixels - mean[:, :, None]
-    with autocast_off(x):
-        covariance = centred @ centred.mT / pixels.shape[2]
-        if width * channels * channels <= K_LIMIT and channels <= 4 * hint(x.shape[0]):
-            second = F.linear(covariance.flatten(1), (a[:, :, None] * b[:, None, :]).flatten(1))
-        else:
-            second = (F.linear(covariance, b) * a.T).sum(1)
-        u = F.linear(mean, a, None if weights.bias_a is None else weights.bias_a.to(dtype))
-        v = F.linear(mean, b, None if weights.bias_b is None else weights.bias_b.to(dtype))
+    covariance = centred @ centred.mT / pixels.shape[2]
+    if width * channels * channels <= K_LIMIT and channels <= 4 * hint(x.shape[0]):
+        second = F.linear(covariance.flatten(1), (a[:, :, None] * b[:, None, :]).flatten(1))
+    else:
+        second = (F.linear(covariance, b) * a.T).sum(1)
+    u = F.linear(mean, a, None if weights.bias_a is None else weights.bias_a.to(dtype))
+    v = F.linear(mean, b, None if weights.bias_b is None else weights.bias_b.to(dtype))
     return (second + u * v).to(precise(x.dtype))
 
 

@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from .base import SoAGBase
-from .checks import check_input
+from .checks import check_input, is_recorded
 
 
 @torch.fx.wrap
@@ -21,8 +21,9 @@ class SoAG(SoAGBase):
     """
 
     def forward(self, x: Tensor) -> Tensor:
-        if not torch.jit.is_scripting():
-            check_input(x, self.channels)
+        if not torch.jit.is_scripting():  # noqa: SIM102 (TorchScript skips only a block with this bare condition)
+            if not is_recorded(x):
+                check_input(x, self.channels)
         image = x.flatten(2, -2)  # A clip's frames, one above the other.
         z = (self.proj_a(image) * self.proj_b(image)).mean((2, 3))
         gate = torch.sigmoid(self.fc2(self.act(self.fc1(self.norm(z)))))
