@@ -1,0 +1,88 @@
+"""The allocator's settings for fair timing, and peak memory. On a CPU both need glibc."""
+
+import ctypes
+import gc
+import platform
+import re
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+import torch
+
+GLIBC = platform.libc_ver()[0] == "glibc"
+TRIM_THRESHOLD, MMAP_THRESHOLD, MMAP_MAX = -1, -3, -4  # From malloc.h.
+MAPPED = 2**16  # While a peak is measured, blocks of this size and more go back to the system when freed.
+
+if GLIBC:
+    libc = ctypes.CDLL("libc.so.6")
+    libc.malloc.restype = libc.sbrk.restype = ctypes.c_size_t
+    libc.malloc.argtypes = libc.sbrk.argtypes = libc.free.argtypes = libc.malloc_trim.argtypes = [ctypes.c_size_t]
+
+
+def proc_bytes(file: str, field: str) -> int:
+    return 1024 * int(re.findall(rf"{field}:\s*(\d+) kB", Path("/proc", file).read_text())[0])
+
+
+def keep_pages() -> None:
+    """By default each wide tensor is mapped afresh, and its page faults would slow the rivals more than us."""
+    if GLIBC:
+        libc.mallopt(MMAP_MAX, 0)
+        libc.mallopt(TRIM_THRESHOLD, -1)
+
+
+def refuse_more_than_is_free() -> None:
+    """Makes an allocation that does not fit raise an error, where Linux would grant it and then kill the process."""
+    if GLIBC:
+        import resource
+
+        limit = proc_bytes("self/status", "VmData") + proc_bytes("meminfo", "MemAvailable")
+        soft, hard = resource.getrlimit(resource.RLIMIT_DATA)
+        if soft == resource.RLIM_INFINITY:
+            resource.setrlimit(resource.RLIMIT_DATA, (limit, hard))
+
+
+def is_out_of_memory(error: Exception) -> bool:
+    return isinstance(error, MemoryError | torch.OutOfMemoryError) or "can't allocate memory" in str(error)
+
+
+def release() -> None:
+    gc.collect()
+    torch.cuda.empty_cache()
+    if GLIBC:
+        libc.malloc_trim(0)
+
+
+@contextmanager
+def pages_given_back() -> Iterator[None]:
+    """Resident memory follows what is allocated. The heap's holes are filled first: a block there would stay."""
+    libc.mallopt(MMAP_MAX, 2**16)
+    libc.mallopt(MMAP_THRESHOLD, MAPPED)
+    release()
+    plugs = []
+    for size in (MAPPED << 10, MAPPED << 5, MAPPED):
+        while 0 < (address := libc.malloc(size)) < libc.sbrk(0):
+            plugs.append(address)
+        libc.free(address)
+    try:
+        yield
+    finally:
+        for address in plugs:
+            libc.free(address)
+        keep_pages()
+
+
+def peak_bytes(call: Callable[[], object], device: torch.device) -> int | None:
+    """The most that a call adds to the memory in use, results included. On a CPU, kernels' own scratch counts."""
+    if device.type == "cuda":
+        torch.cuda.reset_peak_memory_stats(device)
+        before = torch.cuda.memory_allocated(device)
+        call()
+        return torch.cuda.max_memory_allocated(device) - before
+    if not GLIBC:
+        return None
+    with pages_given_back():
+        Path("/proc/self/clear_refs").write_text("5")  # Resets the peak resident size.
+        before = proc_bytes("self/status", "VmRSS")
+        call()
+        return max(0, proc_bytes("self/status", "VmHWM") - before)
