@@ -19,9 +19,20 @@ from .routing import BackendName
 Gradients = tuple[Tensor | None, ...]
 
 
-def save_pool(ctx: Any, x: Tensor, weights: Weights, saved: Tensor | None, backend: BackendName, form: Form) -> None:
-    ctx.save_for_backward(x, *weights, saved)
-    ctx.backend, ctx.form, ctx.layout = backend, form, passes.memory_format(x)
+def describe(*tensors: Tensor | None) -> list[tuple[object, ...]]:
+    return [(tensor.shape, tensor.dtype, tensor.device) for tensor in tensors if tensor is not None]
+
+
+def check_unchanged(ctx: Any, *tensors: Tensor | None) -> None:
+    """Autograd does not notice a parameter that `Module.to` has moved, or a faulty saved-tensor hook."""
+    if (now := describe(*tensors)) != ctx.description:
+        raise RuntimeError(f"saved tensors have changed since the forward pass: {now}, expected {ctx.description}")
+
+
+def save_pool(ctx: Any, inputs: tuple[Any, ...], saved: Tensor | None, backend: BackendName, form: Form) -> None:
+    ctx.save_for_backward(*inputs, saved)
+    ctx.choice = backend, form, passes.memory_format(inputs[0])
+    ctx.description = describe(*inputs, saved)
     ctx.set_materialize_grads(False)
 
 
@@ -39,23 +50,24 @@ def plain_pool_gradients(inputs: list[Any], needed: tuple[bool, ...], dz: Tensor
 def pool_gradients(ctx: Any, dz: Tensor | None, dy: Tensor | None = None, gate: Tensor | None = None) -> Gradients:
     """The gradients of `x` and the four weights."""
     *inputs, saved = ctx.saved_tensors
-    x, weights, needed = inputs[0], Weights(*inputs[1:]), ctx.needs_input_grad[:5]
-    needs = needed[0], any(needed[1:])
+    (backend, form, layout), needed = ctx.choice, ctx.needs_input_grad[:5]
+    needs = needed[0], True in needed[1:]
     gradients: Gradients = (None,) * 5
     if dz is not None:
         route = routing.choose_backward(dz, dy, saved, *inputs)
         if route == "direct":
-            backend = routing.kernels(ctx.backend)
-            dx, grads = passes.pool_backward(backend, ctx.form, ctx.layout, x, weights, saved, dz, *needs, dy, gate)
+            check_unchanged(ctx, *inputs, saved)
+            kernels, weights = routing.kernels(backend), Weights(*inputs[1:])
+            dx, grads = passes.pool_backward(kernels, form, layout, inputs[0], weights, saved, dz, *needs, dy, gate)
             return dx, *(grads or gradients[1:])
         if route == "registered":
             ops.teach_flop_counters()
-            found = iter(torch.ops.soag.pool_backward(*inputs, ctx.backend, ctx.form, ctx.layout, saved, dz, *needs))
+            found = iter(torch.ops.soag.pool_backward(*inputs, backend, form, layout, saved, dz, *needs))
             gradients = tuple(
                 next(found) if needs[index > 0] and tensor is not None else None for index, tensor in enumerate(inputs)
             )
         else:
-            gradients = plain_pool_gradients(inputs, needed, dz, ctx.form)
+            gradients = plain_pool_gradients(inputs, needed, dz, form)
     if dy is None or gate is None:
         return gradients
     share = dy * per_channel(1 + gate, dy)
@@ -67,17 +79,18 @@ class Pool(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: Any, x: Tensor, *arguments: Any) -> tuple[Tensor, ...]:
-        weights, (backend, form, linked) = Weights(*arguments[:4]), arguments[4:]
+        weights, backend, form, linked = arguments[4]  # The first four are the same weights, for autograd to see.
         z, saved = passes.pool_forward(routing.kernels(backend), form, x, weights, True)
-        save_pool(ctx, x, weights, saved, backend, form)
+        save_pool(ctx, (x, *weights), saved, backend, form)
         if not linked:
             return (z,)
         # A link needs only the shape and type of what it will carry.
-        return z, x.detach(), z.new_empty(x.shape[:2])
+        shape = x.shape
+        return z, x.detach(), z.new_empty(shape[0], shape[1])
 
     @staticmethod
     def backward(ctx: Any, *upstream: Any) -> Gradients:
-        return *pool_gradients(ctx, *upstream), None, None, None
+        return *pool_gradients(ctx, *upstream), None
 
 
 class Scale(torch.autograd.Function):
@@ -88,17 +101,15 @@ class Scale(torch.autograd.Function):
         y, gate = routing.kernels(backend).scale(x, logits)
         ctx.save_for_backward(x, logits, gate)
         ctx.backend, ctx.layout, ctx.links = backend, passes.memory_format(x), len(links)
+        ctx.description = describe(x, gate)
         return y
 
     @staticmethod
     def backward(ctx: Any, *upstream: Tensor) -> Gradients:
         (dy,), (x, logits, gate) = upstream, ctx.saved_tensors
         if routing.choose_backward(dy, x, gate) == "direct":
-            x, dy, gate = (
-                x.contiguous(memory_format=ctx.layout),
-                dy.contiguous(memory_format=ctx.layout),
-                gate.contiguous(),
-            )
+            check_unchanged(ctx, x, gate)
+            x, dy, gate = passes.laid_out(x, ctx.layout), passes.laid_out(dy, ctx.layout), gate.contiguous()
             dlogits = routing.kernels(ctx.backend).scale_backward(x, dy, gate) if ctx.needs_input_grad[1] else None
             return None, dlogits, None, *(dy, gate)[: ctx.links]
         gate = torch.sigmoid(logits.to(gate.dtype))
@@ -107,7 +118,7 @@ class Scale(torch.autograd.Function):
 
 
 def save_for_operator(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> None:
-    save_pool(ctx, inputs[0], Weights(*inputs[1:5]), output[1], *inputs[5:])
+    save_pool(ctx, inputs[:5], output[1], *inputs[5:])
     ctx.mark_non_differentiable(output[1])
 
 

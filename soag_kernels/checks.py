@@ -87,8 +87,8 @@ def check_operands(x: Tensor, weights: Weights, mixable: tuple[torch.dtype, ...]
 def check_buffer(name: str, value: Tensor, dtype: torch.dtype, device: torch.device, *shapes: tuple[int, ...]) -> None:
     check_tensor(name, value)
     if value.shape not in shapes:
-        raise ValueError(f"{name} has shape {tuple(value.shape)}, expected {tuple(shapes[0])} to match weight_a")
+        raise ValueError(f"{name} has shape {tuple(value.shape)}, expected {tuple(shapes[0])}")
     if value.dtype != dtype:
-        raise TypeError(f"{name} has dtype {value.dtype}, expected {dtype} to match weight_a")
+        raise TypeError(f"{name} has dtype {value.dtype}, expected {dtype}")
     if value.device != device:
         raise ValueError(f"{name} is on {value.device}, expected it on {device} with weight_a")

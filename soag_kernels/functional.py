@@ -18,7 +18,7 @@ def pool(route: Route | None, x: Tensor, weights: Weights, linked: bool = False)
         return (plain.pool(x, weights, route.form),)
     x = passes.dense(x)
     if torch.is_grad_enabled() and (x.requires_grad or any(w is not None and w.requires_grad for w in weights)):
-        return Pool.apply(x, *weights, route.backend, route.form, linked and x.requires_grad)
+        return Pool.apply(x, *weights, (weights, route.backend, route.form, linked and x.requires_grad))
     return passes.pool_forward(routing.kernels(route.backend), route.form, x, weights, False)[:1]
 
 

@@ -1,6 +1,6 @@
 """The fused layer."""
 
-from typing import cast
+from typing import Any, cast
 
 import torch
 from torch import Tensor, nn
@@ -13,6 +13,7 @@ from .checks import autocast_enabled, check_input, check_operands, is_recorded
 from .reference import SoAG
 from .routing import Route
 
+STOCK = (nn.Linear, nn.Identity, nn.ReLU)
 CONVOLVE = nn.Conv2d.forward
 GLOBAL_HOOKS = (
     hooks._global_forward_pre_hooks,
@@ -22,12 +23,22 @@ GLOBAL_HOOKS = (
 )
 
 
+def member(module: nn.Module, table: dict[str, Any], name: str) -> Any:
+    """`getattr`, given the module's children or parameters. `nn.Module`'s own is a tenth of a small layer's time."""
+    return table[name] if name in table and name not in module.__dict__ else getattr(module, name)
+
+
+def is_hooked(module: nn.Module) -> bool:
+    return bool(
+        module._forward_hooks or module._forward_pre_hooks or module._backward_hooks or module._backward_pre_hooks
+    )
+
+
 def is_plain(projection: nn.Module) -> bool:
     """Whether calling this module would do nothing but a 1×1 convolution with its weight and bias."""
     return (
         type(projection) is nn.Conv2d
-        and not (projection._forward_hooks or projection._forward_pre_hooks)
-        and not (projection._backward_hooks or projection._backward_pre_hooks)
+        and not is_hooked(projection)
         and "forward" not in projection.__dict__
         and nn.Conv2d.forward is CONVOLVE
         and projection.kernel_size == projection.stride == (1, 1)
@@ -54,7 +65,7 @@ class FusedSoAG(SoAGBase):
     `x` is [batch, channels, H, W] or [batch, channels, D, H, W]. `y` has its shape, type and layout.
     """
 
-    _as_drawn = SoAG.forward
+    _as_drawn = SoAG._as_drawn  # For TorchScript and torch.fx, which cannot record a kernel.
 
     def forward(self, x: Tensor) -> Tensor:
         if torch.jit.is_scripting():
@@ -89,11 +100,16 @@ class FusedSoAG(SoAGBase):
         """The projections' weights, or None if the projections must be called as modules."""
         if is_recorded(x):
             return None
-        a, b = self.proj_a, self.proj_b
+        a, b = member(self, self._modules, "proj_a"), member(self, self._modules, "proj_b")
         if not (is_plain(a) and is_plain(b)) or has_global_hooks():
             check_input(x, self.channels)
             return None
-        weights = Weights(a.weight, b.weight, a.bias, b.bias)
+        weights = Weights(
+            member(a, a._parameters, "weight"),
+            member(b, b._parameters, "weight"),
+            member(a, a._parameters, "bias"),
+            member(b, b._parameters, "bias"),
+        )
         check_operands(x, weights)
         return weights
 
@@ -104,7 +120,14 @@ class FusedSoAG(SoAGBase):
                 with plain.autocast_off(z):
                     return self._logits(z, torch.float32)
             dtype = torch.get_autocast_dtype(z.device.type)
-        return self.fc2(self.act(self.fc1(self.norm(z if z.dtype == dtype else z.to(dtype)))))
+        if z.dtype != dtype:
+            z = z.to(dtype)
+        watched = routing.intercepted(z) or any(GLOBAL_HOOKS)
+        for name in ("norm", "fc1", "act", "fc2"):
+            child = member(self, self._modules, name)
+            # Where `__call__` would only call `forward`, going around it saves a tenth of a small layer's time.
+            z = child(z) if watched or type(child) not in STOCK or is_hooked(child) else child.forward(z)
+        return z
 
 
 def explain(layer: FusedSoAG | SoAG, x: Tensor) -> Route:

@@ -37,7 +37,7 @@ def checked(x: Tensor, weights: Weights, backend: BackendName, form: Form) -> Ba
     check_choice("backend", backend, ("triton", "cpu"))
     check_choice("form", form, routing.FORMS)
     check_operands(x, weights, FLOAT_TYPES)  # A compiled graph runs with autocast off.
-    if cause := routing.unavailable(backend, x.device, x.dtype):
+    if not x.is_meta and (cause := routing.unavailable(backend, x.device, x.dtype)):
         raise RuntimeError(f"this graph was traced for the {backend} kernels, but {cause}")
     return routing.kernels(backend)
 
@@ -61,8 +61,10 @@ def pool_forward(x: Tensor, *arguments: Any) -> tuple[Tensor, Tensor | None]:
 
 
 def fake_pool_forward(x: Tensor, *arguments: Any) -> tuple[Tensor, Tensor]:
-    width, (backend, form) = arguments[0].shape[0], arguments[4:]
-    shape, dtype = routing.kernels(backend).saved_spec(x, width, form)
+    """Also runs when any one tensor is on `meta`, so it checks as much as the real operator."""
+    weights, (backend, form) = Weights(*arguments[:4]), arguments[4:]
+    width = weights.weight_a.shape[0]
+    shape, dtype = checked(x, weights, backend, form).saved_spec(x, width, form)
     return x.new_empty((x.shape[0], width), dtype=precise(x.dtype)), x.new_empty(shape, dtype=dtype)
 
 
@@ -70,21 +72,29 @@ def present(dx: Tensor | None, grads: Weights | None) -> list[Tensor]:
     return [tensor for tensor in (dx, *(grads or ())) if tensor is not None]
 
 
-def pool_backward(x: Tensor, *arguments: Any) -> list[Tensor]:
-    """Returns those of `dx` and the weights' gradients that exist and are needed, in order."""
-    weights, (backend, form, layout, saved, dz, *needs) = Weights(*arguments[:4]), arguments[4:]
+def checked_backward(
+    x: Tensor, weights: Weights, backend: BackendName, form: Form, saved: Tensor, dz: Tensor
+) -> Backend:
     kernels, width = checked(x, weights, backend, form), weights.weight_a.shape[0]
     shape, dtype = kernels.saved_spec(x, width, form)
     check_buffer("saved", saved, dtype, x.device, shape)
     check_buffer("dz", dz, precise(x.dtype), x.device, (x.shape[0], width))
+    return kernels
+
+
+def pool_backward(x: Tensor, *arguments: Any) -> list[Tensor]:
+    """Returns those of `dx` and the weights' gradients that exist and are needed, in order."""
     if x.shape[0] == 0:
         return [tensor.zero_() for tensor in fake_pool_backward(x, *arguments)]
+    weights, (backend, form, layout, saved, dz, *needs) = Weights(*arguments[:4]), arguments[4:]
+    kernels = checked_backward(x, weights, backend, form, saved, dz)
     with torch.no_grad():
         return present(*passes.pool_backward(kernels, form, layout, x, weights, saved, dz, *needs))
 
 
 def fake_pool_backward(x: Tensor, *arguments: Any) -> list[Tensor]:
-    weights, layout, (need_input, need_weights) = Weights(*arguments[:4]), arguments[6], arguments[-2:]
+    weights, (backend, form, layout, saved, dz, need_input, need_weights) = Weights(*arguments[:4]), arguments[4:]
+    checked_backward(x, weights, backend, form, saved, dz)
     return present(
         torch.empty_like(x.contiguous(memory_format=layout)) if need_input else None,
         passes.contiguous(weights).empty_like() if need_weights else None,

@@ -17,6 +17,11 @@ def dense(x: Tensor) -> Tensor:
     return x if x.is_contiguous() else x.contiguous(memory_format=memory_format(x))
 
 
+def laid_out(tensor: Tensor, layout: torch.memory_format) -> Tensor:
+    """Naming the usual layout would take four times as long."""
+    return tensor.contiguous() if layout is torch.contiguous_format else tensor.contiguous(memory_format=layout)
+
+
 def contiguous(weights: Weights) -> Weights:
     for tensor in weights:
         if tensor is not None and not tensor.is_contiguous():
@@ -51,9 +56,9 @@ def pool_backward(
 
     `layout` is the forward pass's: an offloading hook may have returned any saved tensor in another.
     """
-    x, weights, saved, dz = x.contiguous(memory_format=layout), contiguous(weights), saved.contiguous(), dz.contiguous()
+    x, weights, saved, dz = laid_out(x, layout), contiguous(weights), saved.contiguous(), dz.contiguous()
     if dy is not None:
-        dy = dy.contiguous(memory_format=layout)
+        dy = laid_out(dy, layout)
     with torch._C._DisableAutocast():
         if form == "streamed":
             return backend.stream_backward(x, saved, weights, dz, dy, gate, need_input, need_weights)

@@ -68,7 +68,8 @@ def pool_moments(x: Tensor, weights: Weights) -> Tensor:
     mean = pixels.mean(2)
     centred = pixels - mean[:, :, None]
     covariance = centred @ centred.mT / pixels.shape[2]
-    if width * channels * channels <= K_LIMIT and channels <= 4 * hint(x.shape[0]):
+    # Both orders take the same multiply-adds. Their element-wise work is width × channels × (channels or batch).
+    if width * channels * channels <= K_LIMIT and channels <= hint(x.shape[0]):
         second = F.linear(covariance.flatten(1), (a[:, :, None] * b[:, None, :]).flatten(1))
     else:
         second = (F.linear(covariance, b) * a.T).sum(1)

@@ -24,6 +24,9 @@ class SoAG(SoAGBase):
         if not torch.jit.is_scripting():  # noqa: SIM102 (TorchScript skips only a block with this bare condition)
             if not is_recorded(x):
                 check_input(x, self.channels)
+        return self._as_drawn(x)
+
+    def _as_drawn(self, x: Tensor) -> Tensor:
         image = x.flatten(2, -2)  # A clip's frames, one above the other.
         z = (self.proj_a(image) * self.proj_b(image)).mean((2, 3))
         gate = torch.sigmoid(self.fc2(self.act(self.fc1(self.norm(z)))))

@@ -12,7 +12,7 @@ import importlib
 import math
 import threading
 import warnings
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Literal, NamedTuple, cast, get_args
 
@@ -79,8 +79,8 @@ def load(backend: str) -> Backend | ImportError:
         return error
 
 
-def kernels(backend: str) -> Backend:
-    return cast(Backend, load(backend))
+# `load`, for a backend that `unavailable` has let through.
+kernels = cast(Callable[[str], Backend], load)
 
 
 def intercepted(x: Tensor) -> bool:
@@ -137,7 +137,9 @@ def triton_limit(device: torch.device, dtype: torch.dtype) -> str | None:
 
 
 def planned(backend: BackendName, shape: Sequence[int], width: int, dtype: torch.dtype) -> Form:
-    return choose_form(backend, hint(shape[0]), hint(shape[1]), math.prod(map(hint, shape[2:])), hint(width), dtype)
+    return choose_form(
+        backend, hint(shape[0]), hint(shape[1]), math.prod([hint(side) for side in shape[2:]]), hint(width), dtype
+    )
 
 
 def plain_route(
