@@ -38,7 +38,7 @@ def main() -> int:
     folder = Path(tempfile.mkdtemp(prefix="soag-bench-")) if setting.rehearsal and not arguments.output else FOLDER
     path = arguments.output or default_path(folder, setting.device, "-quick" * arguments.quick)
     results = Results.resume(path, setting.device, setting.rehearsal)
-    every = suites.default_suites(arguments.seed)
+    every = suites.default_suites(arguments.seed, arguments.device == "cuda")
     chosen = {name: every[name] for name in arguments.suites or names}
     if arguments.quick:
         chosen = {"machine": every["machine"], "paper": list(suites.quick())}

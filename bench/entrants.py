@@ -173,7 +173,7 @@ def build_network(case: Case, attention: bool) -> nn.Module:
         )
     import timm
 
-    model = timm.create_model("resnet50", zero_init_last=False)
+    model: Any = timm.create_model("resnet50", zero_init_last=False)
     for stage in model.feature_info[1:] if attention else ():
         model.get_submodule(stage["module"]).append(FusedSoAG(stage["num_chs"], case.width))
     return model

@@ -32,7 +32,7 @@ WORKER_BYTES = 18 * 2**30  # The largest tests hold a few tensors of more than 2
 
 def chosen_suites(names: Sequence[str]) -> dict[str, list[suites.Case]]:
     every = suites.gpu_suites()
-    return {"machine": list(suites.machine())} | {name: every[name] for name in names or every}
+    return {"machine": list(suites.machine(gpu=True))} | {name: every[name] for name in names or every}
 
 
 def first_call(results: Results, path: Path, setting: Setting) -> int:
@@ -82,10 +82,10 @@ def run_tests(arguments: Sequence[str], workers: int, seconds: float) -> dict[st
         statuses = run_all([common + share for share in shares], seconds)
         outcomes = dict(json.loads(line) for log in logs if log.exists() for line in log.read_text().splitlines())
     for index, status in enumerate(statuses):
-        # 1 is for failed tests, which are already counted, and 5 for a share with no tests.
-        if status not in (None, 0, 5) and not (status == 1 and "failed" in outcomes.values()):
+        # 1 is for failures, which are already counted if pytest started, and 5 for a share with no tests.
+        if status not in (None, 0, 5) and not (status == 1 and outcomes):
             outcomes[f"pytest process {index}, exit status {status}"] = "failed"
-    return outcomes or {"no test marked gpu was collected": "failed"}
+    return outcomes if any("::" in test for test in outcomes) else outcomes | {"no GPU test was collected": "failed"}
 
 
 def counted(outcomes: Sequence[str], names: Sequence[str]) -> str:
@@ -137,9 +137,9 @@ def main(argv: Sequence[str]) -> int:
         return 60 * arguments.minutes - (time.monotonic() - start)
 
     since, chosen = max(results.runs, default=""), chosen_suites(arguments.suites)
-    results.begin(chosen, setting.device)
+    results.facts["run"] = results.begin(chosen, setting.device)
     results.save(path)
-    summary, outcomes = [], []
+    summary, outcomes = list[str](), list[str]()
     words = ("passed", "failed", "skipped", "not reached")
     if "tests" in arguments.stages:
         room = 1 if rehearsal else torch.cuda.get_device_properties(0).total_memory // WORKER_BYTES

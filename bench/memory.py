@@ -12,12 +12,17 @@ import torch
 
 GLIBC = platform.libc_ver()[0] == "glibc"
 TRIM_THRESHOLD, MMAP_THRESHOLD, MMAP_MAX = -1, -3, -4  # From malloc.h.
+POPULATE_WRITE = 23  # From mman.h, since Linux 5.14.
+HEADROOM = 2**29
 MAPPED = 2**16  # While a peak is measured, blocks of this size and more go back to the system when freed.
 
 if GLIBC:
+    import resource
+
     libc = ctypes.CDLL("libc.so.6")
     libc.malloc.restype = libc.sbrk.restype = ctypes.c_size_t
     libc.malloc.argtypes = libc.sbrk.argtypes = libc.free.argtypes = libc.malloc_trim.argtypes = [ctypes.c_size_t]
+    libc.madvise.argtypes = [ctypes.c_size_t, ctypes.c_size_t, ctypes.c_int]
 
 
 def proc_bytes(file: str, field: str) -> int:
@@ -31,11 +36,22 @@ def keep_pages() -> None:
         libc.mallopt(TRIM_THRESHOLD, -1)
 
 
+def page_faults() -> int:
+    return resource.getrusage(resource.RUSAGE_SELF).ru_minflt if GLIBC else 0
+
+
+def fault_in() -> None:
+    """Makes the whole heap resident, with room to grow. Warming up is not enough: aligned blocks wander through it."""
+    if GLIBC:
+        libc.free(libc.malloc(HEADROOM))
+        for found in re.findall(r"^(\w+)-(\w+) .*\[heap\]$", Path("/proc/self/maps").read_text(), re.MULTILINE):
+            start, end = (int(address, 16) for address in found)
+            libc.madvise(start, end - start, POPULATE_WRITE)
+
+
 def refuse_more_than_is_free() -> None:
     """Makes an allocation that does not fit raise an error, where Linux would grant it and then kill the process."""
     if GLIBC:
-        import resource
-
         limit = proc_bytes("self/status", "VmData") + proc_bytes("meminfo", "MemAvailable")
         soft, hard = resource.getrlimit(resource.RLIMIT_DATA)
         if soft == resource.RLIM_INFINITY:
@@ -49,8 +65,6 @@ def is_out_of_memory(error: Exception) -> bool:
 def release() -> None:
     gc.collect()
     torch.cuda.empty_cache()
-    if GLIBC:
-        libc.malloc_trim(0)
 
 
 @contextmanager
@@ -58,7 +72,8 @@ def pages_given_back() -> Iterator[None]:
     """Resident memory follows what is allocated. The heap's holes are filled first: a block there would stay."""
     libc.mallopt(MMAP_MAX, 2**16)
     libc.mallopt(MMAP_THRESHOLD, MAPPED)
-    release()
+    gc.collect()
+    libc.malloc_trim(0)
     plugs = []
     for size in (MAPPED << 10, MAPPED << 5, MAPPED):
         while 0 < (address := libc.malloc(size)) < libc.sbrk(0):

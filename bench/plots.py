@@ -6,7 +6,7 @@ from pathlib import Path
 
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
-from matplotlib.ticker import FuncFormatter, NullFormatter
+from matplotlib.ticker import FuncFormatter, LogLocator, NullFormatter
 
 from .results import Results, Row
 from .suites import GRAPH, RIVALS, label
@@ -54,6 +54,7 @@ def logarithmic(axes: Axes, names: str) -> None:
     for name in names:
         axes.set(**{f"{name}scale": "log"})
         axis = axes.xaxis if name == "x" else axes.yaxis
+        axis.set_major_locator(LogLocator(subs=(1, 2, 5) if names == "x" else (1,)))
         axis.set_major_formatter(PLAIN_NUMBERS)
         axis.set_minor_formatter(NullFormatter())
     axes.grid(color="#e8e8e8")
@@ -79,7 +80,8 @@ def speed_up(results: Results) -> Figure | None:
     names = [row.case.name for row in rows if any(row.case.name in found for found in points.values())]
     if not names:
         return None
-    drawn = canvas(results, "Speed-up of the fused layer, by batch × channels × image", 9, 1.8 + 0.22 * len(names))
+    title = "Speed-up by batch × channels × image. Unless stated: width 512, fp32, forward plus backward"
+    drawn = canvas(results, title, 9, 1.8 + 0.22 * len(names))
     axes = drawn.subplots()
     for (key, found), marker in zip(points.items(), "oD", strict=True):
         axes.plot(list(found.values()), list(map(names.index, found)), marker, color=COLOURS[key], label=over[key][0])

@@ -112,7 +112,7 @@ class Results:
             stored: Any = results.suites
             for rows in stored.values():
                 for index, row in enumerate(rows):
-                    case = {key: tuple(item) if isinstance(item, list) else item for key, item in row["case"].items()}
+                    case = row["case"] | {key: tuple(row["case"][key]) for key in ("shape", "rivals")}
                     rows[index] = Row(Case(**case), row["cells"], row["run"])
         except (OSError, ValueError, TypeError, KeyError) as error:
             raise SystemExit(f"{path} is not a results file that can be read: {error}") from error
@@ -140,7 +140,7 @@ class Results:
         return run
 
     def used_runs(self) -> dict[str, dict[str, Any]]:
-        used = {row.run for rows in self.suites.values() for row in rows}
+        used = {row.run for rows in self.suites.values() for row in rows} | {self.facts.get("run")}
         return {run: details for run, details in self.runs.items() if run in used}
 
     def save(self, path: Path) -> None:

@@ -22,6 +22,7 @@ from .suites import GRAPH, Case
 
 TURN_SECONDS = 0.025  # A rival's turn is as many calls as fit in this, and at least one.
 GPU_SAMPLE_SECONDS = 0.005  # On a GPU, calls are queued for this long between synchronisations.
+STRAY_FAULTS = 256  # More page faults than this in a turn mean that the heap has grown.
 
 
 class Turn(NamedTuple):
@@ -63,10 +64,15 @@ class Contest:
         for rival in case.rivals:
             with self.noting_faults(rival):
                 self.admit(rival, case.memory)
+        self.fault_in()
         with torch.compiler.set_stance("fail_on_recompile"):
             for rival in list(self.jobs):
                 with self.noting_faults(rival):
                     self.warm_up(rival)
+
+    def fault_in(self) -> None:
+        if self.setting.device.type == "cpu" and not self.setting.rehearsal:
+            memory.fault_in()
 
     @contextmanager
     def noting_faults(self, rival: str) -> Iterator[None]:
@@ -92,7 +98,7 @@ class Contest:
         self.jobs[rival] = job, TURN_SECONDS
 
     def warm_up(self, rival: str) -> None:
-        """Grows the heap to the rival's needs, and finds about how long a call takes."""
+        """Finds about how long a call takes."""
         job, times = self.jobs[rival][0], list[float]()
         while not self.setting.rehearsal and (len(times) < 2 or sum(times) < TURN_SECONDS):
             start = time.perf_counter()
@@ -113,9 +119,15 @@ class Contest:
                 job, estimate = self.jobs[rival]
                 calls = max(1, round(GPU_SAMPLE_SECONDS / estimate)) if self.setting.device.type == "cuda" else 1
                 samples = max(1, round(TURN_SECONDS / estimate / calls))
+                before = memory.page_faults()
                 # A short call runs once untimed, as the rival before it has emptied the caches.
                 benchmark.pedantic(self.run, (job, calls), rounds=samples, warmup_rounds=int(samples > 1))
                 self.cells[rival].setdefault("seconds", []).append(float(f"{benchmark.stats['median'] / calls:.4g}"))
+                if memory.page_faults() - before > STRAY_FAULTS:
+                    self.cells[rival]["rounds_with_page_faults"] = (
+                        self.cells[rival].get("rounds_with_page_faults", 0) + 1
+                    )
+                    self.fault_in()
                 return
         if rival in self.faults:
             raise self.faults.pop(rival)

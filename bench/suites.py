@@ -73,19 +73,22 @@ def graphed(*rivals: str) -> tuple[str, ...]:
     return tuple(rival + GRAPH for rival in rivals)
 
 
-def machine() -> Iterator[Case]:
+def machine(gpu: bool) -> Iterator[Case]:
     """Copies of 1 to 256 MiB, as caches make small ones faster, and a large product by two of torch's routes."""
     for mebibytes in (1, 2, 4, 8, 16, 32, 256):
         yield Case((mebibytes, 64, 64, 64), ("copy",), kind="machine", subject="copy")
+    size = 4096 if gpu else 1024
     for precision in ("fp32", "bf16"):
-        yield Case((4, 1024, 32, 32), ("mm", "conv"), 1024, "machine", "product", precision, channels_last=True)
+        yield Case(
+            (size // 256, size, 32, 32), ("mm", "conv"), size, "machine", "product", precision, channels_last=True
+        )
 
 
 def paper() -> Iterator[Case]:
     """To bound the time spent compiling, other than in fp32 training each type is compiled in one layout."""
     for training, precision, last, stage in product((True, False), ("fp32", "bf16"), (False, True), PAPER_STAGES):
         headline = training and precision == "fp32"
-        rivals = RIVALS if headline or last == (precision == "bf16") else ("eager",)
+        rivals: tuple[str, ...] = RIVALS if headline or last == (precision == "bf16") else ("eager",)
         rivals += ("fused", *FORMS, "se") + ("fp32",) * (precision == "bf16")
         yield Case(
             (128, *stage), rivals, precision=precision, channels_last=last, training=training, rounds=5 + 6 * headline
@@ -203,6 +206,8 @@ def gpu_suites() -> dict[str, list[Case]]:
     }
 
 
-def default_suites(seed: int) -> dict[str, list[Case]]:
-    listed = (machine, paper, shapes, widths, small, plan, scaling, routes, networks, step, compiled)
-    return {suite.__name__: list(suite()) for suite in listed} | {"random": list(untuned(seed))}
+def default_suites(seed: int, gpu: bool = False) -> dict[str, list[Case]]:
+    """Scaling is last, as it leaves the largest heap."""
+    first = {suite.__name__: list(suite()) for suite in (widths, paper, shapes)}
+    last = {suite.__name__: list(suite()) for suite in (small, plan, routes, step, compiled, networks, scaling)}
+    return {"machine": list(machine(gpu))} | first | {"random": list(untuned(seed))} | last

@@ -115,8 +115,7 @@ def setup(results: Results) -> str:
         seeds = {row.run for row in results.suites.get("random", [])}
         seed = f" Random shapes are from seed {details['seed']}." if run in seeds else ""
         changed = " The library has changed since." * (details["sources"] != source_digest())
-        lines.append(f"Measured on {results.hardware}, on {run[:10]}, at {commit}: {versions}.{changed}")
-        lines.append(seed.strip())
+        lines += [f"Measured on {results.hardware}, on {run[:10]}, at {commit}: {versions}.{changed}", seed.strip()]
     warning = ["A REHEARSAL on tiny shapes: no figure here is a measurement."] * results.rehearsal
     return "\n".join(warning + list(filter(None, dict.fromkeys(lines))))
 

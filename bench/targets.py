@@ -137,8 +137,10 @@ def gpu_targets(suite: str, rows: Sequence[Row]) -> Iterator[Verdict]:
             name = f"{row.case.size}: over compiled moments, {modes[GRAPH]}"
             yield at_least(name, 1 if suite == "gpu-paper" else 2, [row], over_algebra)
     elif suite == "gpu-resnet50":
-        yield at_least("ResNet-50's stages: over plain, geometric mean", 2, rows, over_plain, statistics.geometric_mean)
-        yield at_least("ResNet-50's stages: over plain, worst", 1, rows, over_plain)
+        yield at_least(
+            "ResNet-50 stages, graphs: over plain, geometric mean", 2, rows, over_plain, statistics.geometric_mean
+        )
+        yield at_least("ResNet-50 stages, graphs: over plain, worst", 1, rows, over_plain)
     elif suite == "gpu-passes":
         for name in list(PASSES)[1:]:
             yield at_least(

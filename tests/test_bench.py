@@ -161,8 +161,9 @@ def test_gpu_command_keeps_the_outcomes_from_before_a_crash(tmp_path):
         "def test_c(): pytest.skip()\n"
         "def test_d(): os._exit(9)\n"
     )
+    (tmp_path / "test_optional.py").write_text("import a_package_that_is_absent\n")
     outcomes = gpu.run_tests([str(tmp_path)], workers=1, seconds=600)
-    assert list(outcomes.values()) == ["passed", "failed", "skipped", "not reached", "failed"]
+    assert list(outcomes.values()) == ["skipped", "passed", "failed", "skipped", "not reached", "failed"]
 
 
 def test_gpu_command_loads_no_optional_package():
