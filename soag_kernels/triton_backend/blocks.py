@@ -49,7 +49,7 @@ def load_matrix(
     pointer: tl.tensor, row: tl.tensor, column: tl.tensor, rows: tl.tensor, columns: tl.tensor
 ) -> tl.tensor:
     """A tile of a row-major matrix, padded with zeros. `row` and `column` broadcast to the tile, either way round."""
-    return tl.load(pointer + row.to(tl.int64) * columns + column, mask=(row < rows) & (column < columns), other=0.0)
+    return tl.load(pointer + (row.to(tl.int64) * columns + column), mask=(row < rows) & (column < columns), other=0.0)
 
 
 @triton.jit
@@ -79,11 +79,12 @@ def store_dx(
     sample: tl.tensor,
     channel: tl.tensor,
     CHANNELS: tl.constexpr,
+    PIXEL_AXIS: tl.constexpr,
 ) -> None:
     """Store the pool's `dx`, plus the scale's `dy * (1 + gate)` if there is one."""
     if dy_ptr is not None:
         gate = load_vector(gate_ptr + sample * CHANNELS, channel, CHANNELS)
-        dx += tl.load(dy_ptr + offsets, mask=mask, other=0.0).to(dx.dtype) * (1 + gate)
+        dx += tl.load(dy_ptr + offsets, mask=mask, other=0.0).to(dx.dtype) * tl.expand_dims(1 + gate, PIXEL_AXIS)
     tl.store(dx_ptr + offsets, dx, mask=mask)
 
 

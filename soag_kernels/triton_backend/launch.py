@@ -9,7 +9,8 @@ from torch import Tensor
 from .tiles import Tile
 
 _MOST_REMEMBERED = 4096
-_remembered: dict[tuple, tuple[Callable[..., None], tuple[int, ...]]] = {}
+# For each call seen: the function that starts its kernel, its block sizes, and the compiled kernel.
+remembered: dict[tuple, tuple[Callable[..., None], tuple[int, ...], Any]] = {}
 
 
 def image_sizes(x: Tensor) -> tuple[int, int, int, bool]:
@@ -32,7 +33,7 @@ def launch(kernel: Any, programs: int, tile: Tile, tensors: tuple[Tensor | None,
             return launch(kernel, programs, tile, tensors, *scalars)
 
     key = (kernel.fn, device, programs, tile, scalars, *[t is None or (t.dtype, t.data_ptr() % 16) for t in tensors])
-    if (known := _remembered.get(key)) is not None:
+    if (known := remembered.get(key)) is not None:
         return known[0](*tensors, *scalars, *known[1])
 
     blocks = tuple(size for size in tile[:3] if size)
@@ -40,6 +41,6 @@ def launch(kernel: Any, programs: int, tile: Tile, tensors: tuple[Tensor | None,
     options = {"num_warps": tile.warps, "num_stages": tile.stages, "maxnreg": 255}
     compiled = kernel[(programs,)](*tensors, *scalars, *blocks, **options)
     if compiled is not None:  # The interpreter compiles nothing.
-        if len(_remembered) >= _MOST_REMEMBERED:
-            _remembered.clear()
-        _remembered[key] = compiled[programs, 1, 1], blocks
+        if len(remembered) >= _MOST_REMEMBERED:
+            remembered.clear()
+        remembered[key] = compiled[programs, 1, 1], blocks, compiled

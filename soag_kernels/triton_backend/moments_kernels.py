@@ -202,12 +202,12 @@ def _moments_input_kernel(
             dx = dot(matrix, x, dx, False)
         dx = dx * (unit * share)[:, None] + (constant * share)[:, None]
         offsets, mask = locate(sample, start, row[:, None], pixel, pixels, CHANNELS, CHANNELS_LAST)
-        store_dx(dx_ptr, dy_ptr, gate_ptr, dx, offsets, mask, sample, row[:, None], CHANNELS)
+        store_dx(dx_ptr, dy_ptr, gate_ptr, dx, offsets, mask, sample, row, CHANNELS, 1)
 
 
 def moments_backward(x: Tensor, stats: Tensor, dstats: Tensor, dy: Tensor | None, gate: Tensor | None) -> Tensor:
     batch, channels, pixels, channels_last = image_sizes(x)
-    tile = tiles.choose("moments_input", x.itemsize, channels)
+    tile = tiles.choose_for_image("moments_input", x.itemsize, channels, pixels, channels_last)
     programs = batch * cdiv(channels, tile.channels)
     splits, span = tiles.divide(programs, cdiv(pixels, tile.pixels), tile.pixels, x.get_device())
     dx = torch.empty_like(x)

@@ -29,11 +29,12 @@ def _scale_kernel(
     """`gate = sigmoid(logits)`, [batch, channels], and `y = x (1 + gate)`. A program owns one tile of one sample."""
     index, block = divide(tl.program_id(0), tl.cdiv(CHANNELS, BLOCK_C))
     sample, start, _ = span_of(index, pixels, 1, BLOCK_P)
-    channel = block * BLOCK_C + tl.arange(0, BLOCK_C)[:, None]
-    offsets, mask = locate(sample, start, channel, tl.arange(0, BLOCK_P)[None, :], pixels, CHANNELS, CHANNELS_LAST)
+    channel = block * BLOCK_C + tl.arange(0, BLOCK_C)
+    pixel = tl.arange(0, BLOCK_P)[None, :]
+    offsets, mask = locate(sample, start, channel[:, None], pixel, pixels, CHANNELS, CHANNELS_LAST)
     x = tl.load(x_ptr + offsets, mask=mask, other=0.0)
     gate = tl.sigmoid(load_vector(logits_ptr + sample * CHANNELS, channel, CHANNELS).to(gate_ptr.dtype.element_ty))
-    tl.store(y_ptr + offsets, x.to(gate.dtype) * (1 + gate), mask=mask)
+    tl.store(y_ptr + offsets, x.to(gate.dtype) * (1 + gate)[:, None], mask=mask)
     if start == 0:
         tl.store(gate_ptr + sample * CHANNELS + channel, gate, mask=channel < CHANNELS)
 

@@ -30,7 +30,7 @@ from .blocks import (
     store_dx,
 )
 from .launch import image_sizes, launch
-from .tiles import NARROW, SUM_TILE, Tile, cdiv
+from .tiles import NARROW, SUM_TILE, cdiv
 
 
 def _keeps(channels: int, width: int) -> bool:
@@ -43,12 +43,6 @@ def kept_shape(x: Tensor, width: int) -> tuple[int, ...]:
 
 def _allows_tf32(x: Tensor) -> bool:
     return x.dtype == torch.float32 and torch.backends.cudnn.conv.fp32_precision == "tf32"  # type: ignore[attr-defined]
-
-
-def _choose(kernel: str, itemsize: int, channels: int, pixels: int) -> Tile:
-    """A wide input's tile is cut to 64 pixels for the 7×7 and 8×8 maps that end a network."""
-    tile = tiles.choose(kernel, itemsize, channels)
-    return tile._replace(pixels=64) if channels > NARROW and pixels <= 64 < tile.pixels else tile
 
 
 def _rounded(weights: Weights, dtype: torch.dtype) -> Weights:
@@ -127,7 +121,7 @@ def _launch_stream(x: Tensor, weights: Weights, uv: Tensor | None) -> Tensor:
     """`z`, or its shares [batch, splits, width] if the pixels were split."""
     batch, channels, pixels, channels_last = image_sizes(x)
     width = weights.weight_a.shape[0]
-    tile = _choose("stream", x.itemsize, channels, pixels)
+    tile = tiles.choose_for_image("stream", x.itemsize, channels, pixels, channels_last)
     programs = batch * cdiv(width, tile.width)
     splits, span = tiles.divide(programs, cdiv(pixels, tile.pixels), tile.pixels, x.get_device())
     z = x.new_empty((batch, width) if splits == 1 else (batch, splits, width), dtype=precise(x.dtype))
@@ -200,7 +194,7 @@ def _stream_input_kernel(
         own = load_weight(tl.where(side == 0, weight_a_ptr, weight_b_ptr), n, channel, width, CHANNELS, TYPE)
         dx = dot(gradient, own, dx, TF32)
     dx *= unit / tl.cast(pixels, PRECISE)
-    store_dx(dx_ptr, dy_ptr, gate_ptr, dx, offsets, mask, sample, channel[None, :], CHANNELS)
+    store_dx(dx_ptr, dy_ptr, gate_ptr, dx, offsets, mask, sample, channel, CHANNELS, 0)
 
 
 @triton.jit(do_not_specialize=["batch", "span"])
@@ -322,12 +316,14 @@ def stream_backward(
 
     dx = gradients = None
     if need_input:
-        tile = _choose("stream_input", x.itemsize, channels, pixels)
+        tile = tiles.choose_for_image("stream_input", x.itemsize, channels, pixels, channels_last)
+        if channels <= NARROW and batch * cdiv(pixels, tile.pixels) < tiles.multiprocessors(x.get_device()):
+            tile = tile.half_the_pixels()
         dx = torch.empty_like(x)
         programs = batch * cdiv(pixels, tile.pixels) * cdiv(channels, tile.channels)
         launch(_stream_input_kernel, programs, tile, (*inputs, dy, gate, dx), pixels, *layout)
     if need_weights:
-        tile = _choose("stream_weights", x.itemsize, channels, pixels)
+        tile = tiles.choose_for_image("stream_weights", x.itemsize, channels, pixels, channels_last)
         programs = 2 * cdiv(width, tile.width) * cdiv(channels, tile.channels)
         steps = batch * cdiv(pixels, tile.pixels)
         splits, span = tiles.divide(programs, steps, min(pixels, tile.pixels), x.get_device())

@@ -15,6 +15,9 @@ class Tile(NamedTuple):
     warps: int
     stages: int
 
+    def half_the_pixels(self) -> "Tile":
+        return self._replace(pixels=max(16, self.pixels // 2))
+
 
 NARROW = 64  # Up to here one tile holds all channels, so projections never leave the registers.
 WIDE = 2**31  # Any number of channels.
@@ -27,24 +30,25 @@ TILES: dict[tuple[str, int], dict[int, tuple[int, ...]]] = {
         16: (16, 128, 0, 2, 4),
         32: (32, 128, 0, 4, 3),
         64: (64, 64, 0, 4, 4),
-        WIDE: (128, 32, 0, 8, 4),
+        WIDE: (128, 16, 0, 8, 4),
     },
     ("moments", 4): {
         16: (16, 32, 0, 1, 4),
         32: (32, 32, 0, 1, 4),
         64: (64, 32, 0, 4, 4),
-        WIDE: (64, 32, 0, 4, 3),
+        WIDE: (64, 16, 0, 4, 4),
     },
     ("moments_input", 2): {
         16: (16, 256, 0, 4, 3),
         32: (32, 128, 0, 4, 3),
         64: (64, 32, 0, 4, 3),
-        WIDE: (64, 128, 0, 4, 3),
+        WIDE: (64, 128, 0, 8, 3),
     },
     ("moments_input", 4): {
         16: (16, 128, 0, 4, 3),
         32: (32, 64, 0, 4, 3),
-        WIDE: (64, 32, 0, 4, 3),
+        64: (64, 32, 0, 4, 3),
+        WIDE: (64, 32, 0, 8, 3),
     },
     ("contract", 4): {
         16: (16, 0, 128, 4, 1),
@@ -59,25 +63,26 @@ TILES: dict[tuple[str, int], dict[int, tuple[int, ...]]] = {
     ("contract_weights", 4): {
         16: (16, 32, 32, 4, 4),
         32: (32, 32, 64, 4, 4),
-        WIDE: (64, 32, 64, 8, 3),
+        64: (64, 32, 64, 8, 3),
+        WIDE: (64, 32, 32, 8, 3),
     },
     ("stream", 2): {
         16: (16, 64, 64, 4, 3),
         32: (32, 64, 64, 4, 3),
         64: (64, 64, 64, 4, 3),
-        WIDE: (32, 128, 128, 8, 3),
+        WIDE: (64, 128, 64, 8, 3),
     },
     ("stream", 4): {
         16: (16, 32, 64, 4, 2),
         32: (32, 32, 64, 4, 2),
         64: (64, 32, 64, 8, 2),
-        WIDE: (16, 64, 128, 8, 3),
+        WIDE: (16, 32, 128, 8, 4),
     },
     ("stream_input", 2): {
         16: (16, 128, 64, 4, 3),
         32: (32, 128, 64, 4, 3),
         64: (64, 64, 64, 4, 3),
-        WIDE: (128, 128, 64, 8, 3),
+        WIDE: (128, 128, 32, 8, 4),
     },
     ("stream_input", 4): {
         16: (16, 64, 32, 4, 2),
@@ -95,7 +100,7 @@ TILES: dict[tuple[str, int], dict[int, tuple[int, ...]]] = {
         16: (16, 32, 64, 4, 2),
         32: (32, 32, 64, 4, 2),
         64: (64, 16, 64, 4, 2),
-        WIDE: (64, 32, 64, 4, 3),
+        WIDE: (64, 32, 128, 8, 3),
     },
     ("scale", 2): {
         16: (16, 128, 0, 4, 1),
@@ -144,6 +149,15 @@ def choose(kernel: str, itemsize: int, channels: int) -> Tile:
         if channels <= most:
             return Tile._make(tile)
     raise ValueError(f"channels is {channels}, expected at most {WIDE}")
+
+
+def choose_for_image(kernel: str, itemsize: int, channels: int, pixels: int, channels_last: bool) -> Tile:
+    """A wide input takes half the pixels if they cover the image, or if unaligned loads need the registers."""
+    tile = choose(kernel, itemsize, channels)
+    unaligned = channels % 16 or (pixels % 16 and not channels_last)
+    if channels > NARROW and (unaligned or 2 * pixels <= tile.pixels):
+        return tile.half_the_pixels()
+    return tile
 
 
 def choose_for_sum(kernel: str, itemsize: int, channels: int, batch: int, pixels: int, device: int) -> Tile:
