@@ -2,7 +2,6 @@
 
 import ctypes
 import gc
-import platform
 import re
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -10,8 +9,8 @@ from pathlib import Path
 
 import torch
 
-GLIBC = platform.libc_ver()[0] == "glibc"
-TRIM_THRESHOLD, MMAP_THRESHOLD, MMAP_MAX = -1, -3, -4  # From malloc.h.
+from soag_kernels.measure import GLIBC, MMAP_MAX, MMAP_THRESHOLD, keep_pages
+
 POPULATE_WRITE = 23  # From mman.h, since Linux 5.14.
 HEADROOM = 2**29
 MAPPED = 2**16  # While a peak is measured, blocks of this size and more go back to the system when freed.
@@ -27,13 +26,6 @@ if GLIBC:
 
 def proc_bytes(file: str, field: str) -> int:
     return 1024 * int(re.findall(rf"{field}:\s*(\d+) kB", Path("/proc", file).read_text())[0])
-
-
-def keep_pages() -> None:
-    """By default each wide tensor is mapped afresh, and its page faults would slow the rivals more than us."""
-    if GLIBC:
-        libc.mallopt(MMAP_MAX, 0)
-        libc.mallopt(TRIM_THRESHOLD, -1)
 
 
 def page_faults() -> int:

@@ -12,7 +12,7 @@ import pytest
 import torch
 from torch import Tensor
 
-from soag_kernels.measure import synchronize
+from soag_kernels.measure import keep_pages, synchronize
 
 from . import memory
 from .entrants import KINDS, Entrant, Setting
@@ -156,7 +156,7 @@ class Session:
             for rival in case.rivals
         ]
         torch.backends.cudnn.benchmark = True
-        memory.keep_pages()
+        keep_pages()
         if self.setting.device.type == "cpu":
             memory.refuse_more_than_is_free()
         os.environ["PYTEST_DISABLE_PLUGIN_AUTOLOAD"] = "1"

@@ -2,7 +2,6 @@
 
 import argparse
 import math
-import statistics
 import sys
 import time
 
@@ -11,10 +10,19 @@ import torch
 from soag_net import soag_resnet20
 
 from . import __version__, explain
-from .measure import PAPER_STAGES, default_device, describe, exact_results, problem, saved_bytes, synchronize
+from .measure import (
+    PAPER_STAGES,
+    default_device,
+    describe,
+    exact_results,
+    keep_pages,
+    problem,
+    saved_bytes,
+    synchronize,
+)
 from .testing import assert_accurate, errors, reference_of, results
 
-WIDTH, TURNS, STEPS = 512, 5, 8
+WIDTH, TURNS, STEPS = 512, 4, 6
 ROW = "{:<14}{:<20}{:>8}{:>12}{:>10}{:>10}{:>13}{:>11}"
 
 
@@ -38,7 +46,7 @@ def compare(shape: tuple[int, ...], device: torch.device) -> tuple[str, str | No
             results(layer, x, dy)
             synchronize(device)
             taken.append(time.perf_counter() - start)
-    slow, fast = map(statistics.median, times)
+    slow, fast = map(min, times)
     worst = torch.tensor(list(errors(got, want).values())).max()  # Unlike Python's, this keeps a NaN.
     cells = [f"{worst:.0e}", f"{slow * 1e3:.1f} ms", f"{fast * 1e3:.1f} ms", f"{slow / fast:.1f}x"]
     cells += [f"{saved_bytes(layer, x) / 2**20:.1f} MiB" for layer in layers]
@@ -66,7 +74,7 @@ def main(batch: int = 128) -> int:
     print(f"soag-kernels {__version__}, torch {torch.__version__}, on {device.type} ({describe(device)})\n")
     print(f"Forward plus backward in fp32, batch {batch}, width {WIDTH}, against the reference in eager PyTorch.")
     print("The error is the largest over the output and all gradients, relative to the reference in float64.\n")
-    print(f"{'':42}{'time':^32}{'kept for backward':>24}")
+    print(f"{'':42}{f'time, best of {TURNS}':^32}{'kept for backward':>24}")
     print(ROW.format("stage", "route", "error", "reference", "fused", "speed-up", "reference", "fused"), flush=True)
     reasons, found = zip(*(compare((batch, *stage), device) for stage in PAPER_STAGES), strict=True)
     print("", *dict.fromkeys(reasons), sep="\n")
@@ -83,4 +91,5 @@ def main(batch: int = 128) -> int:
 
 if __name__ == "__main__":
     argparse.ArgumentParser(prog="python -m soag_kernels", description=__doc__).parse_args()
+    keep_pages()
     sys.exit(main())

@@ -1,5 +1,6 @@
 """What `python -m soag_kernels` and the benchmarks share: a problem, its right answer, and the memory that it keeps."""
 
+import ctypes
 import math
 import platform
 import re
@@ -15,6 +16,16 @@ from .testing import reference_of, results
 PAPER_STAGES = ((16, 32, 32), (32, 16, 16), (64, 8, 8))
 # The most entries of one float64 projection that `exact_results` builds at once, if a sample is no larger.
 CHUNK_ELEMENTS = {"cpu": 2**20, "cuda": 2**26}
+GLIBC = platform.libc_ver()[0] == "glibc"
+TRIM_THRESHOLD, MMAP_THRESHOLD, MMAP_MAX = -1, -3, -4  # From malloc.h.
+
+
+def keep_pages() -> None:
+    """By default each wide tensor is mapped afresh, and its page faults would slow the rivals more than us."""
+    if GLIBC:
+        libc = ctypes.CDLL("libc.so.6")
+        libc.mallopt(MMAP_MAX, 0)
+        libc.mallopt(TRIM_THRESHOLD, -1)
 
 
 def default_device() -> torch.device:
