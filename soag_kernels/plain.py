@@ -16,7 +16,12 @@ K_LIMIT = 2**23
 
 def hint(size: int | torch.SymInt) -> int:
     """A size to plan with. Reading a symbolic size's example value leaves it free to vary."""
-    return size if isinstance(size, int) else size.node.hint or 64
+    if isinstance(size, int) and not torch.compiler.is_dynamo_compiling():  # Dynamo shows a symbolic size as an int.
+        return size
+    from torch.fx.experimental import symbolic_shapes  # Imports SymPy, which is slow.
+
+    name = "optimization_hint" if hasattr(symbolic_shapes, "optimization_hint") else "size_hint"  # As in torch 2.11.
+    return getattr(symbolic_shapes, name)(size, 64)
 
 
 def autocast_off(x: Tensor) -> AbstractContextManager[object]:
