@@ -26,8 +26,11 @@ std::vector<Variant> runnable() {
   bool has_avx2 = __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma");  // Every such CPU has F16C.
   bool has_avx512 = has_avx2 && __builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512bw") &&
                     __builtin_cpu_supports("avx512dq") && __builtin_cpu_supports("avx512vl");
-  if (has_avx512 && __builtin_cpu_supports("avx512bf16")) variants.push_back({"avx512_bf16", &avx512_bf16});
   if (has_avx512) variants.push_back({"avx512", &avx512});
+  if (has_avx512 && __builtin_cpu_supports("avx512bf16")) {
+    // Products of bf16 pairs are twice as fast on Zen 5. They are unmeasured on Intel, and so not its default.
+    variants.insert(__builtin_cpu_is("amd") ? variants.begin() : variants.end(), {"avx512_bf16", &avx512_bf16});
+  }
   if (has_avx2) variants.push_back({"avx2", &avx2});
 #endif
   variants.push_back({"baseline", &baseline});
@@ -70,7 +73,8 @@ Shape shape_of(Tensor x) {
 void* address(const char* name, Tensor tensor, Index elements, Type type) {
   Index bytes = tensor.attr(torch.nbytes).cast<Index>(), expected = elements * element_bytes(type);
   if (bytes != expected) {
-    throw py::value_error(std::string(name) + " has " + std::to_string(bytes) + " bytes, expected " + std::to_string(expected));
+    throw py::value_error(std::string(name) + " has " + std::to_string(bytes) + " bytes, expected " +
+                          std::to_string(expected));
   }
   auto data = call(tensor, torch.data_ptr).cast<std::uintptr_t>();
   if (!data || !bytes) throw py::value_error(std::string(name) + " has no data: it is empty, or its storage was freed");
@@ -86,9 +90,16 @@ void* per_sample(const char* name, Tensor tensor, const Shape& shape, Index size
 }
 
 Weights weights_of(const py::tuple& tensors, Index width, Index channels, Type type) {
-  auto bias = [&](const char* name, Tensor tensor) { return tensor.is_none() ? nullptr : address(name, tensor, width, type); };
-  return {address("weight_a", tensors[0], width * channels, type), address("weight_b", tensors[1], width * channels, type),
-          bias("bias_a", tensors[2]), bias("bias_b", tensors[3]), width, channels, type};
+  auto bias = [&](const char* name, Tensor tensor) {
+    return tensor.is_none() ? nullptr : address(name, tensor, width, type);
+  };
+  return {address("weight_a", tensors[0], width * channels, type),
+          address("weight_b", tensors[1], width * channels, type),
+          bias("bias_a", tensors[2]),
+          bias("bias_b", tensors[3]),
+          width,
+          channels,
+          type};
 }
 
 Weights weights_of(const py::tuple& tensors) {
@@ -102,7 +113,7 @@ Shape batch_of(Tensor stats, const Weights& weights) {
 }
 
 // Runs a pass without the GIL, on as many threads as torch is set to use now.
-template <class Pass, class... Arguments> void run(Pass Passes::*pass, Arguments... arguments) {
+template <class Pass, class... Arguments> void run(Pass Passes::* pass, Arguments... arguments) {
   Threads threads = openmp;
   threads.count = py::cast<int>(torch.get_num_threads());
   Pass function = current.passes->*pass;
@@ -127,9 +138,15 @@ PYBIND11_MODULE(_C, m) {
   py::module_ module = py::module_::import("torch");
   auto name = [](const char* text) { return py::handle(PyUnicode_InternFromString(text)); };
   auto member = [&](const char* text) { return py::object(module.attr(text)).release(); };
-  torch = {name("data_ptr"), name("nbytes"), name("shape"), name("dtype"), name("is_contiguous"), member("get_num_threads"),
+  torch = {name("data_ptr"),
+           name("nbytes"),
+           name("shape"),
+           name("dtype"),
+           name("is_contiguous"),
+           member("get_num_threads"),
            {member("float32"), member("float64"), member("bfloat16"), member("float16")}};
-  openmp = find_openmp(py::module_::import("os").attr("fsencode")(module.attr("_C").attr("__file__")).cast<std::string>());
+  openmp =
+      find_openmp(py::module_::import("os").attr("fsencode")(module.attr("_C").attr("__file__")).cast<std::string>());
   current = runnable().front();
 
   m.attr("threaded") = openmp.fork != nullptr;
@@ -170,7 +187,8 @@ PYBIND11_MODULE(_C, m) {
     Shape shape = batch_of(stats, weights);
     Index size = stats_size(shape.channels);
     run(&Passes::contract_backward, shape.batch, per_sample("stats", stats, shape, size), weights,
-        per_sample("dz", dz, shape, weights.width), dstats.is_none() ? nullptr : per_sample("dstats", dstats, shape, size),
+        per_sample("dz", dz, shape, weights.width),
+        dstats.is_none() ? nullptr : per_sample("dstats", dstats, shape, size),
         grad_tensors.is_none() ? nullptr : &grads);
   });
   m.def("scale", [](Tensor x, Tensor gate, double offset, Tensor addend, Tensor y) {
@@ -185,6 +203,11 @@ PYBIND11_MODULE(_C, m) {
   });
   m.def("pool_product", [](Tensor projections, Tensor z) {
     Shape shape = shape_of(projections);
-    run(&Passes::pool_product, shape, like_x("projections", projections, shape), per_sample("z", z, shape, shape.channels / 2));
+    run(&Passes::pool_product, shape, like_x("projections", projections, shape),
+        per_sample("z", z, shape, shape.channels / 2));
+  });
+  m.def("swap_layout", [](Tensor x, Tensor out) {
+    Shape shape = shape_of(x);
+    run(&Passes::swap_layout, shape, like_x("x", x, shape), like_x("out", out, shape));
   });
 }

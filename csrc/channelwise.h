@@ -1,7 +1,8 @@
-// Element-wise passes with one value for each sample and channel. They serve the scale and the streamed form.
+// Passes that do little but move data. They serve the scale and the streamed form.
 #pragma once
 
-#include "moments_backward.h"
+#include "image.h"
+#include "tile.h"
 
 namespace soag {
 namespace {
@@ -11,19 +12,16 @@ template <class T> Team channelwise_team(Threads threads, const Shape& shape) {
 }
 
 // y = x ⊙ (offset + gate) + addend, where `addend` may be null or `y` itself. A worker owns whole parts.
-template <class T, class R = Real<T>> void scale(Threads threads, Shape shape, const T* x, const R* gate, R offset, const T* addend, T* y) {
+template <class T, class R = Real<T>>
+void scale(Threads threads, Shape shape, const T* x, const R* gate, R offset, const T* addend, T* y) {
   const Team team = channelwise_team<T>(threads, shape);
-  with_flag(shape.channels_last, [&](auto last) {
-    Parts(team, shape).run([&](Index, Index, Index sample, Range pixels) {
-      const Rows<const T> from = pixels_from(x, shape, sample, pixels.begin);
-      const Index rows = last ? pixels.size() : shape.channels, columns = last ? shape.channels : pixels.size();
-      const R* gates = gate + sample * shape.channels;
-      for (Index r = 0; r < rows; ++r) {
-        for_vectors<R>(columns, [=, start = from[r] - x](Index c, Index count) SOAG_LAMBDA {
-          Vec<R> scaled = load(x + start + c, count) * (offset + per_channel<last>(gates, r, c, count));
-          store(y + start + c, addend ? scaled + load(addend + start + c, count) : scaled, count);
-        });
-      }
+  Parts(team, shape).run([&](Index, Index, Index sample, Range pixels) {
+    const Span span(shape, sample, pixels);
+    span.visit<R>([=, gates = gate + sample * shape.channels](auto per_channel) SOAG_LAMBDA {
+      return [=, factor = offset + per_channel(gates)](Index r, Index c, Index count) SOAG_LAMBDA {
+        Vec<R> scaled = load(span.of(x)[r] + c, count) * factor;
+        store(span.of(y)[r] + c, addend ? scaled + load(span.of(addend)[r] + c, count) : scaled, count);
+      };
     });
   });
 }
@@ -58,15 +56,16 @@ template <class T, class R> void dot_rows(Rows<const T> a, Rows<const T> b, Inde
 
 // out[sample][c] = factor(sample × channels + c) × Σ over pixels of a ⊙ b, over the first `channels` of the channels
 // that `shape` has. A worker owns whole parts, whose sums are then added in fp64.
-template <class T, class R, class Factor> void dot(Threads threads, Shape shape, Index channels, const T* a, const T* b, R* out, Factor factor) {
+template <class T, class R, class Factor>
+void dot(Threads threads, Shape shape, Index channels, const T* a, const T* b, R* out, Factor factor) {
   const Team team = channelwise_team<T>(threads, shape);
   const Parts parts(team, shape);
   const bool split = parts.per_sample > 1;
   const Scratch<R> partial(split ? parts.count : team.workers, 1, channels);
   parts.run([&](Index worker, Index part, Index sample, Range pixels) {
     R* sums = partial[split ? part : worker][0];
-    (shape.channels_last ? dot_columns<T, R> : dot_rows<T, R>)(
-        pixels_from(a, shape, sample, pixels.begin), pixels_from(b, shape, sample, pixels.begin), pixels.size(), channels, sums);
+    const Span span(shape, sample, pixels);
+    (shape.channels_last ? dot_columns<T, R> : dot_rows<T, R>)(span.of(a), span.of(b), pixels.size(), channels, sums);
     for (Index c = 0; c < channels && !split; ++c) out[sample * channels + c] = sums[c] * factor(sample * channels + c);
   });
   for (Index sample = 0; sample < shape.batch && split; ++sample) {
@@ -79,7 +78,8 @@ template <class T, class R, class Factor> void dot(Threads threads, Shape shape,
 }
 
 // dlogits = gate (1 − gate) Σ over pixels of dY ⊙ X.
-template <class T, class R = Real<T>> void scale_backward(Threads threads, Shape shape, const T* x, const T* dy, const R* gate, R* dlogits) {
+template <class T, class R = Real<T>>
+void scale_backward(Threads threads, Shape shape, const T* x, const T* dy, const R* gate, R* dlogits) {
   dot(threads, shape, shape.channels, x, dy, dlogits, [=](Index at) { return gate[at] * (1 - gate[at]); });
 }
 
@@ -87,7 +87,21 @@ template <class T, class R = Real<T>> void scale_backward(Threads threads, Shape
 template <class T, class R = Real<T>> void pool_product(Threads threads, Shape shape, const T* projections, R* z) {
   const Index width = shape.channels / 2;
   const R inverse = R(1) / shape.pixels;
-  dot(threads, shape, width, projections, projections + (shape.channels_last ? width : width * shape.pixels), z, [=](Index) { return inverse; });
+  dot(threads, shape, width, projections, projections + (shape.channels_last ? width : width * shape.pixels), z,
+      [=](Index) { return inverse; });
+}
+
+// Copies `x` into the other layout. A worker owns whole parts.
+template <class T> void swap_layout(Threads threads, Shape shape, const T* x, T* out) {
+  const Team team = channelwise_team<T>(threads, shape);
+  Shape swapped = shape;
+  swapped.channels_last = !shape.channels_last;
+  Parts(team, shape).run([&](Index, Index, Index sample, Range pixels) {
+    for_pieces(pixels, kSwapPixels, kLanes<T>, [&](Range range) {
+      const Span from(shape, sample, range);
+      transpose(from.of(x), from.rows, from.columns, Span(swapped, sample, range).of(out), from.rows);
+    });
+  });
 }
 
 }  // namespace

@@ -1,80 +1,70 @@
 // The moments form's backward pass over X.
 #pragma once
 
-#include "moments.h"
+#include "multiply.h"
+#include "pairs.h"
+#include "stats.h"
 
 namespace soag {
 namespace {
 
-// The symmetric matrix whose upper triangle is packed in a row of dstats, times `factor`.
-// Its padding holds neighbouring entries, which reach only the padding of a product.
-template <class R> void unpack(const R* row, Index channels, R factor, Rows<R> square) {
-  constexpr int lanes = kLanes<R>;
-  Vec<R> lane;
-  for (int l = 0; l < lanes; ++l) lane[l] = l;
-  for (Index i = 0; i < channels; i += lanes) {
-    for (Index j = i; j < channels; j += lanes) {
-      Vec<R> block[lanes];
-      SOAG_UNROLL for (int r = 0; r < lanes; ++r) {
-        block[r] = load(row + packed_row(channels, least(i + r, channels - 1)) + j) * factor;
-        store(square[i + r] + j, block[r]);
-      }
-      transpose_square(block);
-      SOAG_UNROLL for (int r = 0; r < lanes; ++r) {
-        store(square[j + r] + i, j > i ? block[r] : lane < R(r) ? block[r] : load(square[j + r] + i));
-      }
+// Rounds `square` to bf16 pairs in place, and takes its product with `mean` from `constant`. That does the centring,
+// with the same rounded matrix that then meets X.
+inline void pair_and_centre(Rows<float> square, Index channels, const float* mean, float* constant) {
+  for (Index r = 0; r < channels; ++r) {
+    for (Index c = 0; c < channels; c += kLanes<float>) {
+      store(constant + c, load(constant + c) - mean[r] * widen<Bf16>(narrow<Bf16>(load(square[r] + c))));
     }
   }
-}
-
-// A value for each channel, as it applies to the vector at [row][column] of a tile.
-template <bool ChannelsLast, class R> SOAG_INLINE Vec<R> per_channel(const R* values, Index row, Index column, Index count) {
-  if constexpr (ChannelsLast) return load(values + column, count);
-  else return splat(values[row]);
-}
-
-// Calls `body` with std::true_type or std::false_type.
-template <class Body> SOAG_INLINE void with_flag(bool flag, Body body) {
-  if (flag) body(std::true_type{});
-  else body(std::false_type{});
+  pair_rows(square, channels, channels, square);
 }
 
 // dX = ((M + Mᵀ)(X − μ) + dμ) / pixels + dY ⊙ (1 + gate), where `dy` and `gate` may be null.
 // A worker owns whole parts. Tiles keep the layout of X, so the two layouts swap the product's operands.
 template <class T, class R = Real<T>>
-void moments_backward(Threads threads, Shape shape, const T* x, const R* stats, const R* dstats, const T* dy, const R* gate, T* dx) {
-  const Index channels = shape.channels, padded = round_up(channels, kLanes<R>);
+void moments_backward(Threads threads, Shape shape, const T* x, const R* stats, const R* dstats, const T* dy,
+                      const R* gate, T* dx) {
+  constexpr Lanes kind = kLanesFor<T>;
+  const bool last = shape.channels_last;
+  const Index channels = shape.channels, padded = round_up(channels, kLanes<R>),
+              tile_pixels = backward_pixels(channels, last);
+  const Index depth = kind == Lanes::pairs ? ceil_div(channels, 2) : channels;
   const Team team(threads, double(shape.batch) * shape.pixels * (channels + 8) * padded / kLanes<R>);
   const Parts parts(team, shape);
-  const Index busy = least(team.workers, parts.count), tile_pixels = shape.channels_last ? 96 : 128;
-  const Scratch<R> squares(busy, padded, channels);
-  const Scratch<R> tiles(2 * busy, shape.channels_last ? tile_pixels : channels, shape.channels_last ? channels : tile_pixels);
+  const Index busy = least(team.workers, parts.count);
+  const Scratch<R> squares(busy, padded + 1, channels),
+      tiles(2 * busy, last ? tile_pixels : channels, last ? channels : tile_pixels);
   const R inverse = R(1) / shape.pixels;
 
-  with_flag(shape.channels_last, [&](auto last) {
-    parts.run([&](Index worker, Index, Index sample, Range pixels) {
-      const Rows<R> square = squares[worker], centred = tiles[2 * worker], product = tiles[2 * worker + 1];
-      const R *mean = stats + sample * stats_size(channels), *dmean = dstats + sample * stats_size(channels);
-      unpack(dmean, channels, inverse, square);
-      for_pieces(pixels, tile_pixels, kLanes<R>, [&](Range span) {
-        const Index rows = last ? span.size() : channels, columns = last ? channels : span.size();
-        const Rows<const T> from = pixels_from(x, shape, sample, span.begin);
-        for (Index r = 0; r < rows; ++r) {
-          for_vectors<R>(columns, [=](Index c, Index count) SOAG_LAMBDA {
-            store(centred[r] + c, load(from[r] + c, count) - per_channel<last>(mean, r, c, count));
-          });
-        }
-        multiply(rows, columns, channels, as_is(last ? centred : square), last ? square : centred, product, false);
-        const Rows<T> to = pixels_from(dx, shape, sample, span.begin);
-        const T* upstream = dy ? dy + (to.data - dx) : nullptr;
-        const R* gates = dy ? gate + sample * channels : nullptr;
-        for (Index r = 0; r < rows; ++r) {
-          for_vectors<R>(columns, [=](Index c, Index count) SOAG_LAMBDA {
-            Vec<R> sum = load(product[r] + c) + per_channel<last>(dmean, r, c, count) * inverse;
-            if (upstream) sum += load(upstream + r * to.stride + c, count) * (1 + per_channel<last>(gates, r, c, count));
-            store(to[r] + c, sum, count);
-          });
-        }
+  parts.run([&](Index worker, Index, Index sample, Range pixels) {
+    const Rows<R> square = squares[worker], tile = tiles[2 * worker], product = tiles[2 * worker + 1];
+    const R *mean = stats + sample * stats_size(channels), *dmean = dstats + sample * stats_size(channels);
+    const R* gates = dy ? gate + sample * channels : nullptr;
+    R* constant = square[padded];
+    for (Index c = 0; c < channels; c += kLanes<R>) store(constant + c, load(dmean + c) * inverse);
+    unpack(dmean, channels, inverse, square);
+    if constexpr (kind == Lanes::pairs) pair_and_centre(square, channels, mean, constant);
+
+    for_pieces(pixels, tile_pixels, last ? 24 : kLanes<R>, [&](Range range) {
+      const Span span(shape, sample, range);
+      if constexpr (kind == Lanes::pairs) {
+        if (last) pair_columns(span.of(x), span.rows, span.columns, tile);
+        else pair_rows(span.of(x), span.rows, span.columns, tile);
+      } else {
+        span.visit<R>([=](auto per_channel) SOAG_LAMBDA {
+          return [=, shift = per_channel(mean)](Index r, Index c, Index count)
+                     SOAG_LAMBDA { store(tile[r] + c, load(span.of(x)[r] + c, count) - shift); };
+        });
+      }
+      Lookahead ahead(shape, sample, range, span.rows * ceil_div(span.columns, kLanes<R>) * depth, x, dy, dx);
+      const Left<R> left = last ? as_is(tile) : kind == Lanes::pairs ? transposed(square) : as_is(square);
+      multiply<kind>(span.rows, span.columns, depth, left, last ? square : tile, product, false, &ahead);
+      span.visit<R>([=](auto per_channel) SOAG_LAMBDA {
+        return [=, shift = per_channel(constant), gain = dy ? 1 + per_channel(gates) : Vec<R>{}](
+                   Index r, Index c, Index count) SOAG_LAMBDA {
+          const Vec<R> sum = load(product[r] + c) + shift;
+          store(span.of(dx)[r] + c, dy ? sum + load(span.of(dy)[r] + c, count) * gain : sum, count);
+        };
       });
     });
   });

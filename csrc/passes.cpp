@@ -18,7 +18,8 @@ const Passes SOAG_ISA = {
       with_type(shape.type, [&](auto value) {
         using T = decltype(value);
         using R = Real<T>;
-        moments_backward<T>(threads, shape, (const T*)x, (const R*)stats, (const R*)dstats, (const T*)dy, (const R*)gate, (T*)dx);
+        moments_backward<T>(threads, shape, (const T*)x, (const R*)stats, (const R*)dstats, (const T*)dy,
+                            (const R*)gate, (T*)dx);
       });
     },
     [](Threads threads, Index batch, const void* stats, Weights weights, void* z) {
@@ -27,10 +28,12 @@ const Passes SOAG_ISA = {
         contract<R>(threads, batch, {(const R*)stats, stats_size(weights.channels)}, weights, (R*)z);
       });
     },
-    [](Threads threads, Index batch, const void* stats, Weights weights, const void* dz, void* dstats, const Weights* grads) {
+    [](Threads threads, Index batch, const void* stats, Weights weights, const void* dz, void* dstats,
+       const Weights* grads) {
       with_type(weights.type, [&](auto value) {
         using R = Real<decltype(value)>;
-        contract_backward<R>(threads, batch, {(const R*)stats, stats_size(weights.channels)}, weights, (const R*)dz, (R*)dstats, grads);
+        contract_backward<R>(threads, batch, {(const R*)stats, stats_size(weights.channels)}, weights, (const R*)dz,
+                             (R*)dstats, grads);
       });
     },
     [](Threads threads, Shape shape, const void* x, const void* gate, double offset, const void* addend, void* y) {
@@ -49,6 +52,12 @@ const Passes SOAG_ISA = {
       with_type(shape.type, [&](auto value) {
         using T = decltype(value);
         pool_product<T>(threads, shape, (const T*)projections, (Real<T>*)z);
+      });
+    },
+    [](Threads threads, Shape shape, const void* x, void* out) {
+      with_type(shape.type, [&](auto value) {
+        using T = decltype(value);
+        swap_layout<T>(threads, shape, (const T*)x, (T*)out);
       });
     },
 };

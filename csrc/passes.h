@@ -31,14 +31,20 @@ struct Threads {
   int count;
 };
 
-// One row of `stats` holds a sample's mean, then a 1 that multiplies the biases, and from `triangle_start` the
-// upper triangle of its covariance, row by row, with the diagonal halved. `dstats` has the same layout, with the
-// gradient of the mean and the triangle of M + Mᵀ. A row has a spare vector at its end, and is an odd number of
-// cache lines long, so that rows do not share cache sets.
+// One row of `stats` holds, for one sample:
+// - its mean, and then a 1 that multiplies the biases;
+// - from `triangle_start`, the upper triangle of its covariance, in the order of stats.h, with the diagonal halved;
+// - from `exact_start`, the mean and the 1 again, in fp64. Filters may cancel most of a large mean, and in fp32
+//   what is left would be too coarse for the weights' gradients.
+// `dstats` has the gradient of the mean and the triangle of M + Mᵀ in the first two places. A vector may be read or
+// written past the triangle. A row is an odd number of cache lines long, so that rows do not share cache sets.
 static constexpr Index triangle_start(Index channels) { return (channels + 16) / 16 * 16; }
 static constexpr Index triangle_size(Index channels) { return channels * (channels + 1) / 2; }
+static constexpr Index exact_start(Index channels) {
+  return triangle_start(channels) + (triangle_size(channels) + 15) / 16 * 16;
+}
 static constexpr Index stats_size(Index channels) {
-  return ((triangle_start(channels) + triangle_size(channels) + 31) / 16 | 1) * 16;
+  return ((exact_start(channels) + 2 * channels + 17) / 16 | 1) * 16;
 }
 
 // `stats`, `dstats`, `z`, `dz`, `gate` and `sums` are fp64 beside fp64 data, and otherwise fp32.
@@ -53,6 +59,7 @@ struct Passes {
   void (*scale)(Threads, Shape, const void* x, const void* gate, double offset, const void* addend, void* y);
   void (*scale_backward)(Threads, Shape, const void* x, const void* dy, const void* gate, void* sums);
   void (*pool_product)(Threads, Shape, const void* projections, void* z);
+  void (*swap_layout)(Threads, Shape, const void* x, void* out);
 };
 
 // passes.cpp defines one of these each time that it is compiled.

@@ -14,8 +14,23 @@ constexpr int tile_rows(int vectors) { return vectors == kPanelVectors ? 6 : 8; 
 // 128 rows of a panel are at most 32 KiB, and stay in L1.
 constexpr Index kDepth = 128;
 
+// Pixels, or pairs of them, in a tile of the forward pass. One more row joins it to the tile before.
+constexpr Index kTileRows = kDepth - 16;
+// Pixels in a tile of the backward pass. With channels last they are rows, and fill whole register tiles.
+constexpr Index backward_pixels(Index channels, bool channels_last) {
+  return channels_last ? 96 : channels <= 16 ? 128 : 64;
+}
+// With channels last, this many pixels share each load of the channels' values.
+constexpr Index kVisitRows = 8;
+
+// Pixels whose layout is swapped at a time.
+constexpr Index kSwapPixels = 64;
+
 // Samples that share one tile of K. Building it costs about as much as using it for 3.
 constexpr Index kBatchBlock = 256;
+
+// Rows in a tile of K. Where few samples use it, building it is most of the work, and the weights need the room in L1.
+constexpr Index k_depth(Index batch) { return batch > 48 ? kDepth : kDepth / 2; }
 
 // Sums start again after this many pixels, so that fp32 rounding does not grow with the image.
 constexpr Index kPartPixels = 4096;

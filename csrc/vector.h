@@ -46,7 +46,9 @@ enum class F16 : std::uint16_t {};
 template <class T> using Real = std::conditional_t<std::is_same_v<T, double>, double, float>;
 template <class T> constexpr Index kLanes = kVectorBytes / sizeof(Real<T>);
 
-template <class T, int Bytes> struct VectorOf { typedef T type __attribute__((vector_size(Bytes))); };
+template <class T, int Bytes> struct VectorOf {
+  typedef T type __attribute__((vector_size(Bytes)));
+};
 template <class T> using Vec = typename VectorOf<Real<T>, kVectorBytes>::type;
 using Words = VectorOf<std::uint32_t, kVectorBytes>::type;
 using Halves = VectorOf<std::uint16_t, kVectorBytes / 2>::type;
@@ -56,10 +58,14 @@ template <class T> using Stored = std::conditional_t<sizeof(T) == 2, Halves, Vec
 // Calls `body` with a value of the C++ type that `type` names.
 template <class Body> void with_type(Type type, Body body) {
   switch (type) {
-    case Type::f32: return body(float{});
-    case Type::f64: return body(double{});
-    case Type::bf16: return body(Bf16{});
-    case Type::f16: return body(F16{});
+    case Type::f32:
+      return body(float{});
+    case Type::f64:
+      return body(double{});
+    case Type::bf16:
+      return body(Bf16{});
+    case Type::f16:
+      return body(F16{});
   }
 }
 
@@ -147,7 +153,8 @@ template <class T> SOAG_INLINE Stored<T> load_stored(const T* from, Index count 
   if constexpr (sizeof(T) == 2) return (Stored<T>)_mm256_maskz_loadu_epi16((1u << count) - 1, from);
   else return (Stored<T>)_mm512_maskz_loadu_epi32((1u << count * sizeof(T) / 4) - 1, from);
 #elif defined(__AVX2__)
-  if constexpr (sizeof(T) > 2) return (Stored<T>)_mm256_maskload_epi32((const int*)from, first_words(count * sizeof(T) / 4));
+  if constexpr (sizeof(T) > 2)
+    return (Stored<T>)_mm256_maskload_epi32((const int*)from, first_words(count * sizeof(T) / 4));
 #endif
   std::memcpy(&s, from, count * sizeof(T));
   return s;
@@ -177,6 +184,22 @@ template <class T> SOAG_INLINE void store(T* to, Vec<T> v, Index count = kLanes<
 
 template <class R> SOAG_INLINE Vec<R> splat(R value) { return value - Vec<R>{}; }
 
+// How a product reads its operands: each lane is one number, or else two bf16 that are neighbours along the sum.
+enum class Lanes { numbers, pairs };
+
+#if defined(__AVX512BF16__)
+template <class T> constexpr Lanes kLanesFor = std::is_same_v<T, Bf16> ? Lanes::pairs : Lanes::numbers;
+#else
+template <class T> constexpr Lanes kLanesFor = Lanes::numbers;
+#endif
+
+template <Lanes Kind, class V> SOAG_INLINE V multiply_add(V a, V b, V sum) {
+#if defined(__AVX512BF16__)
+  if constexpr (Kind == Lanes::pairs) return _mm512_dpbf16_ps(sum, (__m512bh)a, (__m512bh)b);
+#endif
+  return sum + a * b;
+}
+
 // Calls `body(start, count)` for each vector of `size` elements. For whole vectors, `count` is a constant.
 template <class T, class Body> SOAG_INLINE void for_vectors(Index size, Body body) {
   Index start = 0;
@@ -193,28 +216,34 @@ template <class Pick, class V, std::size_t... L> SOAG_INLINE V shuffle(V a, V b,
 #endif
 }
 
-// The even (Odd = 0) or the odd runs of `Run` lanes, taken from `a` and `b` in turn.
-template <int Run, int Odd> struct Runs {
-  static constexpr int lane(int l, int lanes) { return (l & Run ? l - Run + lanes : l) + Odd * Run; }
-  template <class V> static SOAG_INLINE V of(V a, V b) {
-    return shuffle<Runs>(a, b, std::make_index_sequence<sizeof(V) / sizeof(a[0])>{});
+// The even (Odd = 0) or the odd items of `a` and then of `b`. While `Step` is less than 16 bytes' worth of lanes, items
+// are lanes, and stay within their 16 bytes. After that they are 16 bytes each. Every CPU has both shuffles.
+template <class V, int Step, int Odd> struct Unzip {
+  static constexpr int block = 16 / sizeof(V{}[0]);
+  static constexpr int lane(int l, int lanes) {
+    const int item = Step < block ? 1 : block, group = Step < block ? block : lanes;
+    const int source = (l % group / item * 2 + Odd) * item + l % item;
+    return l - l % group + source % group + source / group * lanes;
+  }
+  static SOAG_INLINE V of(V a, V b) {
+    return shuffle<Unzip>(a, b, std::make_index_sequence<sizeof(V) / sizeof(a[0])>{});
   }
 };
 
 // Transposes a square of vectors in registers.
-template <class V, int Lanes, int Run = Lanes / 2> SOAG_INLINE void transpose_square(V (&rows)[Lanes]) {
-  SOAG_UNROLL for (int i = 0; i < Lanes; ++i) {
-    if (i & Run) continue;
-    V a = rows[i], b = rows[i + Run];
-    rows[i] = Runs<Run, 0>::of(a, b);
-    rows[i + Run] = Runs<Run, 1>::of(a, b);
+template <class V, int Size, int Step = 1> SOAG_INLINE void transpose_square(V (&rows)[Size]) {
+  SOAG_UNROLL for (int i = 0; i < Size; ++i) {
+    if (i & Step) continue;
+    const V a = rows[i], b = rows[i + Step];
+    rows[i] = Unzip<V, Step, 0>::of(a, b);
+    rows[i + Step] = Unzip<V, Step, 1>::of(a, b);
   }
-  if constexpr (Run > 1) transpose_square<V, Lanes, Run / 2>(rows);
+  if constexpr (2 * Step < Size) transpose_square<V, Size, 2 * Step>(rows);
 }
 
-template <class R, int Run = kLanes<R> / 2> SOAG_INLINE R sum_lanes(Vec<R> v) {
-  v += Runs<Run, 1>::of(v, v);
-  if constexpr (Run > 1) return sum_lanes<R, Run / 2>(v);
+template <class R, int Step = 1> SOAG_INLINE R sum_lanes(Vec<R> v) {
+  v = Unzip<Vec<R>, Step, 0>::of(v, v) + Unzip<Vec<R>, Step, 1>::of(v, v);
+  if constexpr (2 * Step < kLanes<R>) return sum_lanes<R, 2 * Step>(v);
   else return v[0];
 }
 

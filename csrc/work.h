@@ -33,6 +33,15 @@ template <class Body> SOAG_INLINE void for_pieces(Range range, Index limit, Inde
   }
 }
 
+// Calls `body` on kVisitRows rows from `first`, or on as many as there are. Rows may be only one vector long.
+template <class Body> SOAG_INLINE void for_visit_rows(Index first, Index rows, Body body) {
+  if (first + kVisitRows <= rows) {
+    SOAG_UNROLL for (Index r = 0; r < kVisitRows; ++r) body(first + r);
+  } else {
+    for (Index r = first; r < rows; ++r) body(r);
+  }
+}
+
 // The threads of one pass. `cost` is roughly its number of vector operations.
 class Team {
  public:
@@ -89,12 +98,6 @@ template <class T> struct Rows {
   Rows at(Index row, Index column) const { return {data + row * stride + column, stride}; }
 };
 
-// Pixels of one sample, from `first` on: a row is a pixel if channels are last, and otherwise a channel.
-template <class T> Rows<T> pixels_from(T* data, const Shape& shape, Index sample, Index first) {
-  T* start = data + sample * shape.channels * shape.pixels;
-  return shape.channels_last ? Rows<T>{start + first * shape.channels, shape.channels} : Rows<T>{start + first, shape.pixels};
-}
-
 // `copies` uninitialised matrices. A row is an odd number of cache lines, so that rows do not share cache sets,
 // and one vector may be read past the last.
 template <class R> class Scratch {
@@ -104,7 +107,8 @@ template <class R> class Scratch {
     double bytes = double(copies) * rows * stride_ * sizeof(R) + 2 * kLineBytes;
     memory_ = bytes < 0x1p52 ? std::malloc(std::size_t(bytes)) : nullptr;
     if (!memory_) throw std::bad_alloc();
-    data_ = reinterpret_cast<R*>((reinterpret_cast<std::uintptr_t>(memory_) + kLineBytes - 1) / kLineBytes * kLineBytes);
+    data_ =
+        reinterpret_cast<R*>((reinterpret_cast<std::uintptr_t>(memory_) + kLineBytes - 1) / kLineBytes * kLineBytes);
   }
   Scratch(const Scratch&) = delete;
   ~Scratch() { std::free(memory_); }

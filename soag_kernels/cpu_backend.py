@@ -15,7 +15,7 @@ __all__ = ["stream", "stream_backward"]
 def saved_spec(x: Tensor, width: int, form: Form) -> tuple[tuple[int, ...], torch.dtype]:
     if form == "moments":
         return (x.shape[0], _C.stats_size(int(x.shape[1]))), precise(x.dtype)
-    return (x.shape[0], 2 * width * math.prod(x.shape[2:])), product_type(x.dtype)
+    return (x.shape[0] * math.prod(x.shape[2:]), 2 * width), product_type(x.dtype)
 
 
 def moments(x: Tensor) -> Tensor:

@@ -60,11 +60,15 @@ KERNELS = CPU[:2] + TRITON  # Each backend and form once, with the best instruct
 ALL = CPU + TRITON + PLAIN
 
 
+def case(target, *values):
+    return pytest.param(target, *values, marks=[pytest.mark.gpu] * (target in TRITON or target.device == "cuda"))
+
+
 def over(targets, types=None):
     """Parametrises a test over `target`, and with `types` over each `dtype` that the target serves."""
     if types is None:
-        return pytest.mark.parametrize("target", targets, ids=str)
-    cases = [(target, dtype) for target in targets for dtype in types if target.serves(dtype)]
+        return pytest.mark.parametrize("target", [case(target) for target in targets], ids=str)
+    cases = [case(target, dtype) for target in targets for dtype in types if target.serves(dtype)]
     return pytest.mark.parametrize(("target", "dtype"), cases, ids=lambda value: str(value).removeprefix("torch."))
 
 

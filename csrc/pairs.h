@@ -1,0 +1,50 @@
+// Tiles of bf16 pairs, for CPUs that multiply two pairs in one instruction. A pair is held in a float's bits.
+//
+// These tiles are not centred: the products of bf16 values are exact in fp32, and centring would round them again.
+#pragma once
+
+#include "tile.h"
+
+namespace soag {
+namespace {
+
+// The pairs that start at columns 2c, 2c + 2 and so on, in a row of `columns` elements, and zeros after them.
+inline Vec<float> load_pairs(const Bf16* row, Index c, Index columns) {
+  const Index left = columns - 2 * c;
+  Vec<float> pairs = load(reinterpret_cast<const float*>(row + 2 * c), left / 2);
+  if (left < 2 * kLanes<float> && left % 2) {
+    Words words = (Words)pairs;
+    words[left / 2] = std::uint16_t(row[columns - 1]);
+    pairs = (Vec<float>)words;
+  }
+  return pairs;
+}
+
+// to[r][c] = (from[r][2c], from[r][2c + 1]).
+inline void pair_columns(Rows<const Bf16> from, Index rows, Index columns, Rows<float> to) {
+  for (Index r = 0; r < rows; ++r) {
+    for (Index c = 0; 2 * c < columns; c += kLanes<float>) store(to[r] + c, load_pairs(from[r], c, columns));
+  }
+}
+
+// to[c][r] = (from[r][2c], from[r][2c + 1]).
+inline void pair_columns_transposed(Rows<const Bf16> from, Index rows, Index columns, Rows<float> to) {
+  auto read = [=](Index r, Index c, Index) SOAG_LAMBDA { return load_pairs(from[r], c, columns); };
+  transpose_from(read, rows, ceil_div(columns, 2), to, round_up(rows, kLanes<float>));
+}
+
+// to[r][c] = (from[2r][c], from[2r + 1][c]), rounded to bf16. `to` may be `from`.
+template <class T> void pair_rows(Rows<T> from, Index rows, Index columns, Rows<float> to) {
+  auto read = [=](Index r, Index c, Index count) SOAG_LAMBDA {
+    if constexpr (sizeof(T) == 2) return extend(load_stored(from[r] + c, count));
+    else return extend(narrow<Bf16>(load(from[r] + c, count)));
+  };
+  for (Index r = 0; r < rows; r += 2) {
+    for_vectors<float>(columns, [=](Index c, Index count) SOAG_LAMBDA {
+      store(to[r / 2] + c, (Vec<float>)(read(r, c, count) | (r + 1 < rows ? read(r + 1, c, count) << 16 : Words{})));
+    });
+  }
+}
+
+}  // namespace
+}  // namespace soag
