@@ -70,17 +70,21 @@ def pool_moments(x: Tensor, weights: Weights) -> Tensor:
     a, b = weights.weight_a.flatten(1).to(dtype), weights.weight_b.flatten(1).to(dtype)
     width, channels = hint(a.shape[0]), hint(a.shape[1])
     pixels = x.flatten(2).to(dtype)
-    mean = pixels.mean(2)
-    centred = pixels - mean[:, :, None]
-    covariance = centred @ centred.mT / pixels.shape[2]
+    shift = pixels.detach().mean(2)
+    centred = pixels - shift[:, :, None]
+    drift = centred.mean(2)  # What rounding left out of the mean.
+    covariance = centred @ centred.mT / pixels.shape[2] - drift[:, :, None] * drift[:, None, :]
     # Both orders take the same multiply-adds. Their element-wise work is width × channels × (channels or batch).
     if width * channels * channels <= K_LIMIT and channels <= hint(x.shape[0]):
         second = F.linear(covariance.flatten(1), (a[:, :, None] * b[:, None, :]).flatten(1))
     else:
         second = (F.linear(covariance, b) * a.T).sum(1)
-    u = F.linear(mean, a, None if weights.bias_a is None else weights.bias_a.to(dtype))
-    v = F.linear(mean, b, None if weights.bias_b is None else weights.bias_b.to(dtype))
-    return (second + u * v).to(precise(x.dtype))
+    # Filters may cancel a large mean, so these small products are in fp64, where the device is known to have it.
+    wide = torch.float64 if (x.is_cpu or x.is_cuda) and not torch.compiler.is_exporting() else dtype
+    mean = shift.to(wide) + drift
+    u = F.linear(mean, a.to(wide), None if weights.bias_a is None else weights.bias_a.to(wide))
+    v = F.linear(mean, b.to(wide), None if weights.bias_b is None else weights.bias_b.to(wide))
+    return (second + (u * v).to(dtype)).to(precise(x.dtype))
 
 
 def pool(x: Tensor, weights: Weights, form: Form) -> Tensor:

@@ -134,7 +134,7 @@ def test_a_batch_chosen_by_the_data_may_be_empty(target):
 
 @pytest.mark.parametrize("options", [{"fullgraph": False}, {}, {"dynamic": True}], ids=str)
 def test_an_error_still_names_its_cause(options):
-    with pytest.raises(Exception, match=r"x has (5|s\d+) channels"):
+    with pytest.raises(Exception, match=r"x has .*5.* channels"):
         compiled(**options)(small(), torch.ones(2, 5, 3, 3))
 
 
