@@ -17,7 +17,7 @@ import timeit
 from collections.abc import Callable, Iterator
 from concurrent.futures import ProcessPoolExecutor
 from contextlib import contextmanager
-from functools import cache
+from functools import lru_cache
 from typing import NamedTuple
 
 import torch
@@ -36,6 +36,7 @@ from soag_kernels.triton_backend.launch import remembered  # noqa: E402
 from soag_kernels.triton_backend.tiles import NARROW, TILES, WIDE, Tile  # noqa: E402
 
 SHARED_LIMIT = 101_376
+WORKER_BYTES = 6 * 2**30  # GPU memory for one worker's float64 check.
 GAIN = 0.97  # A candidate replaces the table's tile only if it wins by more than noise.
 # (batch, channels, side) that a tile is timed on: a stage of the paper or of ResNet-50, and an input beyond L2.
 SHAPES = {
@@ -136,8 +137,10 @@ class Problem:
         x, weights, dz, dy, gate = self.x, self.weights, self.dz, self.dy, self.logits.sigmoid()
         leaves = [tensor.double().requires_grad_() for tensor in (self.logits, x, *weights) if tensor is not None]
         logits, exact, a, b, bias_a, bias_b = leaves
-        pixels = exact.flatten(2).mT
-        z = ((pixels @ a.T + bias_a) * (pixels @ b.T + bias_b)).mean(1)
+        # Through raw moments, as float64 projections of these inputs would not fit in memory.
+        flat = exact.flatten(2)
+        u, v = flat.mean(2) @ a.T, flat.mean(2) @ b.T
+        z = (a @ (flat @ flat.mT) * b).sum(2) / flat.shape[2] + u * bias_b + bias_a * (v + bias_b)
         y = exact * (1 + logits.sigmoid())[..., None, None]
         dlogits, *gradients = torch.autograd.grad([z, y], leaves, [dz.double(), dy.double()])
 
@@ -159,7 +162,7 @@ class Problem:
         return torch.tensor(errors).max().item()  # Unlike Python's max, this keeps a NaN.
 
 
-problem = cache(Problem)
+problem = lru_cache(maxsize=4)(Problem)
 
 
 def check(entry: Entry, tile: Tile, deadline: float) -> str | None:
@@ -169,19 +172,16 @@ def check(entry: Entry, tile: Tile, deadline: float) -> str | None:
     torch.backends.cudnn.conv.fp32_precision = "ieee"  # type: ignore[attr-defined]
     try:
         with entry.using(tile):
-            for batch, channels, side in entry.shapes():
-                # Float64 projections of a whole timing shape would not fit in memory for every worker at once.
-                small = Problem(min(batch, 133), channels, min(side, 16), entry.dtype)
-                if not (error := small.error(entry.kernel)) <= LIMITS[entry.dtype]:
-                    return f"WRONG: relative error {error:.1e}"
+            for shape in entry.shapes():
                 remembered.clear()
-                Problem(batch, channels, side, entry.dtype).step(entry.kernel)()
+                if not (error := Problem(*shape, entry.dtype).error(entry.kernel)) <= LIMITS[entry.dtype]:
+                    return f"WRONG: relative error {error:.1e}"
                 for _, _, kernel in remembered.values():
                     unfit = kernel.n_spills or kernel.metadata.shared > SHARED_LIMIT
                     if unfit and kernel.name == f"_{entry.kernel}_kernel":
                         return f"spills {kernel.n_spills} words, and takes {kernel.metadata.shared} bytes shared"
-    except triton.TritonError as error:
-        return f"does not build: {str(error).splitlines()[0]}"
+    except (triton.TritonError, RuntimeError) as failure:
+        return f"failed: {failure!r:.200}"
     return None
 
 
@@ -213,7 +213,8 @@ def main() -> None:
     names = list(dict.fromkeys(kernel for kernel, _ in TILES))
     parser.add_argument("--kernels", nargs="+", choices=names, default=names)
     parser.add_argument("--itemsize", type=int, choices=(2, 4), help="sweep only bf16 tiles, or only fp32 ones")
-    parser.add_argument("--jobs", type=int, default=min(os.cpu_count() or 1, 12), help="worker processes")
+    room = torch.cuda.mem_get_info()[0] // WORKER_BYTES if ON_GPU else 2
+    parser.add_argument("--jobs", type=int, default=max(1, min(os.cpu_count() or 1, room)), help="worker processes")
     parser.add_argument("--seconds", type=float, default=420, help="keep the table's tile for what is left by then")
     options = parser.parse_args()
     began = time.time()

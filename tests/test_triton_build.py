@@ -31,13 +31,14 @@ def built(arch, suite=SUITE):
 
 
 def offenders(arch, offends):
-    return [kernel for kernel in built(arch) if offends(kernel)]
+    return "\n".join(str(kernel) for kernel in built(arch) if offends(kernel))
 
 
 @every_arch
 def test_every_tile_of_the_table_compiles(arch):
     compiled = {(kernel["name"], kernel["itemsize"], tuple(kernel["tile"])) for kernel in built(arch)}
-    assert not {(*key, tile) for key, row in TILES.items() for tile in row.values()} - compiled
+    table = [(*key, tile) for key, row in TILES.items() for tile in row.values()]
+    assert [entry for entry in table if entry not in compiled] == []
 
 
 @every_arch

@@ -57,6 +57,7 @@ COVER = [
     Case(2048, F16, False, pixels=49),
     Case(100, F32, False, pixels=196),
     Case(2048, F32, False, tf32=True, forms=("streamed",)),
+    Case(32, BF16, True, forms=("scale",)),
     Case(16, BF16, True, batch=128, forms=("scale",)),
     Case(16, F32, True, batch=128, forms=("scale",)),
     Case(64, BF16, True, pixels=64, batch=128, forms=("streamed",)),
