@@ -2,6 +2,7 @@
 
 import torch
 from torch import Tensor
+from torch.nn.functional import linear
 
 from ..backend import Form, precise
 from .blocks import INTERPRETED as _INTERPRETED
@@ -15,6 +16,7 @@ __all__ = [
     "INTERPRETED",
     "contract",
     "contract_backward",
+    "linear",
     "moments",
     "moments_backward",
     "saved_spec",
