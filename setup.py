@@ -14,7 +14,7 @@ from setuptools.command.build_ext import build_ext
 from setuptools.errors import CompileError
 
 SOURCES = Path("csrc")
-FLAGS = ["-std=c++17", "-O2", "-fPIC", "-fvisibility=hidden", "-ffp-contract=fast", "-fno-math-errno"]
+FLAGS = ["-std=c++17", "-O3", "-fPIC", "-fvisibility=hidden", "-ffp-contract=fast", "-fno-math-errno"]
 AVX2 = ["-mavx2", "-mfma", "-mf16c"]
 AVX512 = [*AVX2, "-mavx512f", "-mavx512bw", "-mavx512dq", "-mavx512vl"]
 X86_VARIANTS = {"avx2": AVX2, "avx512": AVX512, "avx512_bf16": [*AVX512, "-mavx512bf16"]}
@@ -29,7 +29,7 @@ def commands(build: Path, library: Path) -> dict[Path, tuple[list[Path], list[st
     compiler = [*words("CXX", "c++"), *FLAGS, *words("CXXFLAGS")]
     x86 = subprocess.check_output([*compiler, "-dumpmachine"], text=True).startswith(("x86_64", "amd64"))
     variants = {"baseline": [], **(X86_VARIANTS if x86 else {})}
-    units = {name: ("passes.cpp", ["-O3", f"-DSOAG_ISA={name}", *flags]) for name, flags in variants.items()}
+    units = {name: ("passes.cpp", [f"-DSOAG_ISA={name}", *flags]) for name, flags in variants.items()}
     units["binding"] = ("binding.cpp", [f"-I{pybind11.get_include()}", f"-I{sysconfig.get_path('include')}"])
     headers = sorted(SOURCES.glob("*.h"))
     steps = {

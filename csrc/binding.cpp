@@ -107,9 +107,19 @@ Weights weights_of(const py::tuple& tensors) {
   return weights_of(tensors, sizes[0].cast<Index>(), sizes[1].cast<Index>(), type_of(tensors[0]));
 }
 
-// The batch that a contraction works on, as a shape with no pixels.
-Shape batch_of(Tensor stats, const Weights& weights) {
-  return {py::tuple(stats.attr(torch.shape))[0].cast<Index>(), weights.channels, 0, false, weights.type};
+Linear linear_of(Tensor weight, Tensor bias, Index outputs, Index inputs, Type type) {
+  return {address("weight", weight, outputs * inputs, type), address("bias", bias, outputs, type), outputs, inputs,
+          type};
+}
+
+Linear linear_of(Tensor weight, Tensor bias) {
+  py::tuple sizes = weight.attr(torch.shape);
+  return linear_of(weight, bias, sizes[0].cast<Index>(), sizes[1].cast<Index>(), type_of(weight));
+}
+
+// The samples that a tensor has a row for, beside weights of this type.
+Shape batch_of(Tensor rows, Type type) {
+  return {py::tuple(rows.attr(torch.shape))[0].cast<Index>(), 0, 0, false, type};
 }
 
 // Runs a pass without the GIL, on as many threads as torch is set to use now.
@@ -177,15 +187,15 @@ PYBIND11_MODULE(_C, m) {
   });
   m.def("contract", [](Tensor stats, py::tuple tensors, Tensor z) {
     Weights weights = weights_of(tensors);
-    Shape shape = batch_of(stats, weights);
-    run(&Passes::contract, shape.batch, per_sample("stats", stats, shape, stats_size(shape.channels)), weights,
+    Shape shape = batch_of(stats, weights.type);
+    run(&Passes::contract, shape.batch, per_sample("stats", stats, shape, stats_size(weights.channels)), weights,
         per_sample("z", z, shape, weights.width));
   });
   m.def("contract_backward", [](Tensor stats, py::tuple tensors, Tensor dz, Tensor dstats, py::object grad_tensors) {
     Weights weights = weights_of(tensors), grads{};
     if (!grad_tensors.is_none()) grads = weights_of(grad_tensors, weights.width, weights.channels, weights.type);
-    Shape shape = batch_of(stats, weights);
-    Index size = stats_size(shape.channels);
+    Shape shape = batch_of(stats, weights.type);
+    Index size = stats_size(weights.channels);
     run(&Passes::contract_backward, shape.batch, per_sample("stats", stats, shape, size), weights,
         per_sample("dz", dz, shape, weights.width),
         dstats.is_none() ? nullptr : per_sample("dstats", dstats, shape, size),
@@ -209,5 +219,20 @@ PYBIND11_MODULE(_C, m) {
   m.def("swap_layout", [](Tensor x, Tensor out) {
     Shape shape = shape_of(x);
     run(&Passes::swap_layout, shape, like_x("x", x, shape), like_x("out", out, shape));
+  });
+  m.def("linear", [](Tensor in, Tensor weight, Tensor bias, bool relu, Tensor out) {
+    Linear layer = linear_of(weight, bias);
+    Shape shape = batch_of(in, layer.type);
+    run(&Passes::linear, shape.batch, per_sample("input", in, shape, layer.inputs), layer, relu,
+        per_sample("output", out, shape, layer.outputs));
+  });
+  m.def("linear_backward", [](Tensor in, Tensor weight, Tensor bias, bool after_relu, Tensor dout, Tensor din,
+                              Tensor dweight, Tensor dbias) {
+    Linear layer = linear_of(weight, bias), grads{};
+    if (!dweight.is_none()) grads = linear_of(dweight, dbias, layer.outputs, layer.inputs, layer.type);
+    Shape shape = batch_of(in, layer.type);
+    run(&Passes::linear_backward, shape.batch, per_sample("input", in, shape, layer.inputs), layer, after_relu,
+        per_sample("dout", dout, shape, layer.outputs), per_sample("din", din, shape, layer.inputs),
+        dweight.is_none() ? nullptr : &grads);
   });
 }

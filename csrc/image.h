@@ -25,7 +25,7 @@ struct Span {
       for (Index first = 0; first < rows; first += kVisitRows) {
         for_vectors<R>(columns, [=](Index c, Index count) SOAG_LAMBDA {
           auto body = prepare([=](const R* values) SOAG_LAMBDA { return load(values + c, count); });
-          for_visit_rows(first, rows, [=](Index r) SOAG_LAMBDA { body(r, c, count); });
+          for (Index r = first, end = least(first + kVisitRows, rows); r < end; ++r) body(r, c, count);
         });
       }
     } else {

@@ -20,8 +20,8 @@ template <class R> Left<std::remove_const_t<R>> transposed(Rows<R> m) { return {
 // Whole tiles of Height rows by Vectors vectors, each summed in registers; then lower tiles for the rows left over.
 // It is not inlined, so that its loop has every register to itself.
 template <Lanes Kind, class R, int Vectors, int Height = tile_rows(Vectors)>
-__attribute__((noinline)) void multiply_panel(Index rows, Index depth, Left<R> left, Rows<R> right, Rows<R> out,
-                                              bool add, Lookahead* ahead) {
+SOAG_NOINLINE void multiply_panel(Index rows, Index depth, Left<R> left, Rows<R> right, Rows<R> out, bool add,
+                                  Lookahead* ahead) {
   Index row = 0;
   for (; row + Height <= rows; row += Height) {
     if (ahead) ahead->advance(depth * Height * Vectors);
@@ -56,8 +56,8 @@ template <class R, int Vectors = kPanelVectors, class Body> SOAG_INLINE void wit
 
 // out = left × right, or out += left × right. `columns` is rounded up to whole vectors, in `right` and in `out`.
 template <Lanes Kind = Lanes::numbers, class R>
-void multiply(Index rows, Index columns, Index depth, Left<R> left, Rows<R> right, Rows<R> out, bool add,
-              Lookahead* ahead = nullptr) {
+SOAG_NOINLINE void multiply(Index rows, Index columns, Index depth, Left<R> left, Rows<R> right, Rows<R> out, bool add,
+                            Lookahead* ahead = nullptr) {
   for_pieces({0, depth}, kDepth, 1, [&](Range k) {
     for_pieces({0, columns}, kPanel<R>, kLanes<R>, [&](Range c) {
       with_vectors<R>(c.size(), [&](auto vectors) SOAG_LAMBDA {

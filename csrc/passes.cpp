@@ -1,6 +1,7 @@
 // Gives the passes their element types. setup.py compiles this file once for each instruction set, named by SOAG_ISA.
 #include "channelwise.h"
 #include "contract.h"
+#include "linear.h"
 #include "moments.h"
 #include "moments_backward.h"
 
@@ -58,6 +59,20 @@ const Passes SOAG_ISA = {
       with_type(shape.type, [&](auto value) {
         using T = decltype(value);
         swap_layout<T>(threads, shape, (const T*)x, (T*)out);
+      });
+    },
+    [](Threads threads, Index batch, const void* in, Linear layer, bool relu, void* out) {
+      with_type(layer.type, [&](auto value) {
+        using T = decltype(value);
+        linear<T>(threads, batch, (const Real<T>*)in, layer, relu, (Real<T>*)out);
+      });
+    },
+    [](Threads threads, Index batch, const void* in, Linear layer, bool after_relu, const void* dout, void* din,
+       const Linear* grads) {
+      with_type(layer.type, [&](auto value) {
+        using T = decltype(value);
+        using R = Real<T>;
+        linear_backward<T>(threads, batch, (const R*)in, layer, after_relu, (const R*)dout, (R*)din, grads);
       });
     },
 };

@@ -23,6 +23,13 @@ struct Weights {
   Type type;
 };
 
+// A linear layer or its gradients: [outputs, inputs] and [outputs].
+struct Linear {
+  void *weight, *bias;
+  Index outputs, inputs;
+  Type type;
+};
+
 // The entry points of torch's own OpenMP runtime, and how many of its threads to use.
 struct Threads {
   void (*fork)(void (*)(void*), void*, unsigned, unsigned);
@@ -47,7 +54,7 @@ static constexpr Index stats_size(Index channels) {
   return ((exact_start(channels) + 2 * channels + 17) / 16 | 1) * 16;
 }
 
-// `stats`, `dstats`, `z`, `dz`, `gate` and `sums` are fp64 beside fp64 data, and otherwise fp32.
+// Whatever has one row for each sample, such as `stats`, `z` and `gate`, is fp64 beside fp64 data, and otherwise fp32.
 // Each pass is described where it is defined. Any may throw std::bad_alloc.
 struct Passes {
   void (*moments)(Threads, Shape, const void* x, void* stats);
@@ -60,6 +67,9 @@ struct Passes {
   void (*scale_backward)(Threads, Shape, const void* x, const void* dy, const void* gate, void* sums);
   void (*pool_product)(Threads, Shape, const void* projections, void* z);
   void (*swap_layout)(Threads, Shape, const void* x, void* out);
+  void (*linear)(Threads, Index batch, const void* in, Linear, bool relu, void* out);
+  void (*linear_backward)(Threads, Index batch, const void* in, Linear, bool after_relu, const void* dout, void* din,
+                          const Linear* grads);
 };
 
 // passes.cpp defines one of these each time that it is compiled.

@@ -6,13 +6,25 @@
 namespace soag {
 namespace {
 
-// to[r][c] = from[r][c], and zeros to the end of each row's last vector.
-template <class T, class R> void copy_padded(Rows<T> from, Index rows, Index columns, Rows<R> to) {
+// Writes `rows` × `columns` elements, where `value(r, c, count)` gives a vector of them. With `Padded`, the whole of
+// each row's last vector is written.
+template <bool Padded = false, class T, class Value>
+SOAG_INLINE void write_tile(Rows<T> to, Index rows, Index columns, Value value) {
   for (Index first = 0; first < rows; first += kVisitRows) {
-    for_vectors<R>(columns, [=](Index c, Index count) SOAG_LAMBDA {
-      for_visit_rows(first, rows, [=](Index r) SOAG_LAMBDA { store(to[r] + c, load(from[r] + c, count)); });
+    for_vectors<T>(columns, [=](Index c, Index count) SOAG_LAMBDA {
+      for (Index r = first, end = least(first + kVisitRows, rows); r < end; ++r)
+        store(to[r] + c, value(r, c, count), Padded ? kLanes<T> : count);
     });
   }
+}
+
+template <class T, class Value> SOAG_INLINE void write_padded(Rows<T> to, Index rows, Index columns, Value value) {
+  write_tile<true>(to, rows, columns, value);
+}
+
+// to[r][c] = from[r][c], and zeros to the end of each row's last vector.
+template <class T, class R> void copy_padded(Rows<T> from, Index rows, Index columns, Rows<R> to) {
+  write_padded(to, rows, columns, [=](Index r, Index c, Index count) SOAG_LAMBDA { return load(from[r] + c, count); });
 }
 
 // to[c][r] = element (r, c) for r < written, where rows from `rows` on are zeros. `read(r, c, count)` loads a vector.

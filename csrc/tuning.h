@@ -26,7 +26,11 @@ constexpr Index kVisitRows = 8;
 // Pixels whose layout is swapped at a time.
 constexpr Index kSwapPixels = 64;
 
-// Samples that share one tile of K. Building it costs about as much as using it for 3.
+// Up to this batch, a product with each sample's covariance costs less than building K.
+constexpr Index kFewSamples = 4;
+// Rows in a tile of dK: whole register tiles and whole strips, with room in L1 for the weights and their gradients.
+constexpr Index kFoldRows = 48;
+// Samples that share one tile of K.
 constexpr Index kBatchBlock = 256;
 
 // Rows in a tile of K. Where few samples use it, building it is most of the work, and the weights need the room in L1.

@@ -17,6 +17,7 @@
 #include "passes.h"
 
 #define SOAG_INLINE inline __attribute__((always_inline))
+#define SOAG_NOINLINE __attribute__((noinline))
 #define SOAG_LAMBDA __attribute__((always_inline))
 #define SOAG_UNROLL _Pragma("GCC unroll 16")
 

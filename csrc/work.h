@@ -33,15 +33,6 @@ template <class Body> SOAG_INLINE void for_pieces(Range range, Index limit, Inde
   }
 }
 
-// Calls `body` on kVisitRows rows from `first`, or on as many as there are. Rows may be only one vector long.
-template <class Body> SOAG_INLINE void for_visit_rows(Index first, Index rows, Body body) {
-  if (first + kVisitRows <= rows) {
-    SOAG_UNROLL for (Index r = 0; r < kVisitRows; ++r) body(first + r);
-  } else {
-    for (Index r = first; r < rows; ++r) body(r);
-  }
-}
-
 // The threads of one pass. `cost` is roughly its number of vector operations.
 class Team {
  public:

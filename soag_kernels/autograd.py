@@ -6,6 +6,7 @@ gate, and the pool adds `dy * (1 + gate)` in its own pass. Only the scale uses t
 ever mixed in. Where a backward pass runs in plain PyTorch, the scale returns its true share, and nothing by the links.
 """
 
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -36,14 +37,27 @@ def save_pool(ctx: Any, inputs: tuple[Any, ...], saved: Tensor | None, backend: 
     ctx.set_materialize_grads(False)
 
 
-def plain_pool_gradients(inputs: list[Any], needed: tuple[bool, ...], dz: Tensor, form: Form) -> Gradients:
-    differentiable = torch.is_grad_enabled()
-    with torch.enable_grad(), plain.autocast_off(dz):
+def is_wanted(node: torch.autograd.graph.Node | None) -> bool:
+    """Whether this backward pass uses a gradient. A gradient penalty's first pass asks for none of the weights'."""
+    try:
+        return node is not None and torch._C._will_engine_execute_node(node)  # type: ignore[attr-defined]
+    except RuntimeError:  # It will not answer for a leaf that `torch.autograd.grad` was asked for.
+        return True
+
+
+def plain_gradients(ctx: Any, function: Callable[..., Tensor], inputs: Sequence[Any], upstream: Tensor) -> Gradients:
+    """Recomputes `function(*inputs)` in plain PyTorch and differentiates that, differentiably if grad mode is on."""
+    differentiable, needed = torch.is_grad_enabled(), list(ctx.needs_input_grad[: len(inputs)])
+    if differentiable:
+        edges = iter(ctx.next_functions)  # One for each tensor.
+        needed = [tensor is not None and is_wanted(next(edges)[0]) for tensor in inputs]
+    if not any(needed):
+        return (None,) * len(inputs)
+    with torch.enable_grad(), plain.autocast_off(upstream):
         # Aliases keep the search from going past the inputs, which may be tied, or depend on each other.
         inputs = [tensor.view_as(tensor) if need else tensor for tensor, need in zip(inputs, needed, strict=True)]
-        z = plain.pool(inputs[0], Weights(*inputs[1:]), form)
         wanted = [tensor for tensor, need in zip(inputs, needed, strict=True) if need]
-        grads = iter(torch.autograd.grad(z, wanted, dz, create_graph=differentiable))
+        grads = iter(torch.autograd.grad(function(*inputs), wanted, upstream, create_graph=differentiable))
     return tuple(next(grads) if need else None for need in needed)
 
 
@@ -67,7 +81,7 @@ def pool_gradients(ctx: Any, dz: Tensor | None, dy: Tensor | None = None, gate: 
                 next(found) if needs[index > 0] and tensor is not None else None for index, tensor in enumerate(inputs)
             )
         else:
-            gradients = plain_pool_gradients(inputs, needed, dz, form)
+            gradients = plain_gradients(ctx, lambda x, *rest: plain.pool(x, Weights(*rest), form), inputs, dz)
     if dy is None or gate is None:
         return gradients
     share = dy * per_channel(1 + gate, dy)

@@ -47,7 +47,8 @@ def moments_backward(x: Tensor, stats: Tensor, dstats: Tensor, dy: Tensor | None
 
 
 def scale(x: Tensor, logits: Tensor) -> tuple[Tensor, Tensor]:
-    gate, y = torch.sigmoid(logits.to(precise(x.dtype))), torch.empty_like(x)
+    dtype = precise(x.dtype)
+    gate, y = torch.sigmoid(logits if logits.dtype == dtype else logits.to(dtype)), torch.empty_like(x)
     _C.scale(x, gate, 1.0, None, y)
     return y, gate
 
@@ -56,3 +57,21 @@ def scale_backward(x: Tensor, dy: Tensor, gate: Tensor) -> Tensor:
     dlogits = torch.empty_like(gate)
     _C.scale_backward(x, dy, gate, dlogits)
     return dlogits
+
+
+def linear(rows: Tensor, weight: Tensor, bias: Tensor, relu: bool) -> Tensor:
+    """`F.linear` on precise rows, and then ReLU if `relu`. Only this backend has the gate's passes."""
+    out = rows.new_empty(rows.shape[0], weight.shape[0])
+    _C.linear(rows, weight.contiguous(), bias.contiguous(), relu, out)
+    return out
+
+
+def linear_backward(
+    rows: Tensor, weight: Tensor, bias: Tensor, after_relu: bool, upstream: Tensor, need_weights: bool
+) -> tuple[Tensor, Tensor | None, Tensor | None]:
+    """The gradients of `rows`, or of the input of the ReLU that made them, and of `weight` and `bias`."""
+    rows, weight, bias = rows.contiguous(), weight.contiguous(), bias.contiguous()
+    drows = torch.empty_like(rows)
+    dweight, dbias = (torch.empty_like(weight), torch.empty_like(bias)) if need_weights else (None, None)
+    _C.linear_backward(rows, weight, bias, after_relu, upstream, drows, dweight, dbias)
+    return drows, dweight, dbias

@@ -15,21 +15,23 @@ LEAST_MULTIPLY_ADDS = 2**22
 HAS_ONEDNN = torch.backends.mkldnn.is_available() and _C.instruction_set().startswith("avx512")
 
 
-def onednn_wins(rows: int, matrix: Tensor) -> bool:
+def suits_onednn(rows: Tensor, matrix: Tensor) -> bool:
+    """Other types are oneDNN's already, or MKL's alone. A few rows do not repay oneDNN's copy of the matrix."""
     return (
         HAS_ONEDNN
-        and rows * matrix.numel() >= LEAST_MULTIPLY_ADDS
-        and rows >= 16
-        and matrix.dtype == torch.float32
         and torch.backends.mkldnn.enabled
+        and rows.dtype == matrix.dtype == torch.float32
+        and rows.shape[0] >= 8
+        and all(each.is_contiguous() or each.t().is_contiguous() for each in (rows, matrix))
     )
 
 
 def linear(rows: Tensor, matrix: Tensor, bias: Tensor | None = None) -> Tensor:
-    """`F.linear` without autograd. `rows` and `matrix` are each contiguous, or the transpose of contiguous."""
-    if not onednn_wins(rows.shape[0], matrix):
+    """`F.linear` on matrices, without autograd."""
+    if rows.numel() * matrix.shape[0] < LEAST_MULTIPLY_ADDS or not suits_onednn(rows, matrix):
         return F.linear(rows, matrix, bias)
     if not rows.is_contiguous():  # oneDNN needs it so, and torch's own transposing copy uses one thread.
         transposed, rows = rows, rows.new_empty(rows.shape)
         _C.swap_layout(transposed[None], rows)
+    bias = None if bias is None else bias.contiguous()
     return torch.ops.mkldnn._linear_pointwise(rows, matrix, bias, "none", [], "")

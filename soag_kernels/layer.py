@@ -6,15 +6,15 @@ import torch
 from torch import Tensor, nn
 from torch.nn.modules import module as hooks
 
-from . import functional, passes, plain, routing
+from . import functional, passes, plain, routing, whole
 from .backend import Weights
 from .base import SoAGBase
 from .checks import autocast_enabled, check_input, check_operands, is_recorded
 from .reference import SoAG
 from .routing import Route
 
-STOCK = (nn.Linear, nn.Identity, nn.ReLU)
-CONVOLVE = nn.Conv2d.forward
+GATE = ("norm", "fc1", "act", "fc2")
+FORWARDS = {kind: kind.forward for kind in (nn.Conv2d, nn.Linear, nn.Identity, nn.ReLU)}
 GLOBAL_HOOKS = (
     hooks._global_forward_pre_hooks,
     hooks._global_forward_hooks,
@@ -28,9 +28,14 @@ def member(module: nn.Module, table: dict[str, Any], name: str) -> Any:
     return table[name] if name in table and name not in module.__dict__ else getattr(module, name)
 
 
-def is_hooked(module: nn.Module) -> bool:
-    return bool(
-        module._forward_hooks or module._forward_pre_hooks or module._backward_hooks or module._backward_pre_hooks
+def is_stock(module: nn.Module) -> bool:
+    """Whether calling this module would run torch's own `forward` for its class, and nothing else."""
+    kind = type(module)
+    return (
+        FORWARDS.get(kind) is kind.forward
+        and "forward" not in module.__dict__
+        and not (module._forward_hooks or module._forward_pre_hooks)
+        and not (module._backward_hooks or module._backward_pre_hooks)
     )
 
 
@@ -38,9 +43,7 @@ def is_plain(projection: nn.Module) -> bool:
     """Whether calling this module would do nothing but a 1×1 convolution with its weight and bias."""
     return (
         type(projection) is nn.Conv2d
-        and not is_hooked(projection)
-        and "forward" not in projection.__dict__
-        and nn.Conv2d.forward is CONVOLVE
+        and is_stock(projection)
         and projection.kernel_size == projection.stride == (1, 1)
         and projection.padding == (0, 0)
         and projection.groups == 1
@@ -86,11 +89,14 @@ class FusedSoAG(SoAGBase):
             return plain.scale(x, self._logits(functional.pool(route, x, weights)[0], x.dtype))
 
         dense = passes.dense(x)
-        z, *links = functional.pool(route, dense, weights, linked=True)
-        logits = self._logits(z, x.dtype)
-        if type(logits) is not Tensor or logits.shape != dense.shape[:2] or logits.device != dense.device:
-            return plain.scale(x, logits)  # A replaced gate may return anything that broadcasts.
-        y = functional.scale(route, dense, logits, links)
+        if route.backend == "cpu" and (gate := self._stock_gate(x, weights)):
+            y = whole.layer(route.form, dense, weights, gate)
+        else:
+            z, *links = functional.pool(route, dense, weights, linked=True)
+            logits = self._logits(z, x.dtype)
+            if type(logits) is not Tensor or logits.shape != dense.shape[:2] or logits.device != dense.device:
+                return plain.scale(x, logits)  # A replaced gate may return anything that broadcasts.
+            y = functional.scale(route, dense, logits, links)
         if dense is x:
             return y
         like_x = torch.empty_like(x)
@@ -113,6 +119,23 @@ class FusedSoAG(SoAGBase):
         check_operands(x, weights)
         return weights
 
+    def _stock_gate(self, x: Tensor, weights: Weights) -> whole.Gate | None:
+        """The gate's parameters, unless it must be called as modules."""
+        norm, fc1, act, fc2 = [member(self, self._modules, name) for name in GATE]
+        if (type(norm), type(fc1), type(act), type(fc2)) != (nn.Identity, nn.Linear, nn.ReLU, nn.Linear):
+            return None
+        if not (is_stock(norm) and is_stock(fc1) and is_stock(act) and is_stock(fc2)):
+            return None
+        gate = whole.Gate(*[member(fc, fc._parameters, name) for fc in (fc1, fc2) for name in ("weight", "bias")])
+        dtype, device = torch.float32 if x.dtype != torch.float64 and autocast_enabled(x) else x.dtype, x.device
+        for tensor in gate:
+            if type(tensor) not in routing.ORDINARY or tensor.dtype != dtype or tensor.device != device:
+                return None
+        width, hidden = weights.weight_a.shape[0], gate.weight1.shape[0]
+        shapes = gate.weight1.shape, gate.bias1.shape, gate.weight2.shape, gate.bias2.shape
+        fits = hidden and shapes == ((hidden, width), (hidden,), (x.shape[1], hidden), (x.shape[1],))
+        return gate if fits and not routing.obstacle(*gate) else None
+
     def _logits(self, z: Tensor, dtype: torch.dtype) -> Tensor:
         """The gate, on `z` in `dtype`, the projections' type. Under autocast, fp32 parameters keep it in fp32."""
         if autocast_enabled(z) and dtype != torch.float64:
@@ -122,11 +145,8 @@ class FusedSoAG(SoAGBase):
             dtype = torch.get_autocast_dtype(z.device.type)
         if z.dtype != dtype:
             z = z.to(dtype)
-        watched = routing.intercepted(z) or any(GLOBAL_HOOKS)
-        for name in ("norm", "fc1", "act", "fc2"):
-            child = member(self, self._modules, name)
-            # Where `__call__` would only call `forward`, going around it saves a tenth of a small layer's time.
-            z = child(z) if watched or type(child) not in STOCK or is_hooked(child) else child.forward(z)
+        for name in GATE:
+            z = member(self, self._modules, name)(z)
         return z
 
 

@@ -8,27 +8,33 @@ from .backend import Form
 
 
 class Costs(NamedTuple):
-    """The time of forward plus backward, in picoseconds for each unit of work. Only differences matter."""
+    """The time of forward plus backward for each unit of work, in picoseconds. Only ratios within a row matter."""
 
-    covariance: float  # Moments: batch × pixels × channels².
-    contraction: float  # Moments: batch × width × channels².
-    building_k: float  # Moments: width × channels².
-    packing: float  # Moments: batch × channels².
-    projection: float  # Streamed: batch × pixels × width × channels.
-    product: float  # Streamed: batch × pixels × width.
-    extra_traffic: float  # Streamed, beyond moments: batch × pixels × channels.
-    extra_calls: float  # Streamed, beyond moments: once.
+    # The moments form. Its contraction takes the cheaper of two ways.
+    covariance: float  # batch × pixels × channels²
+    packing: float  # batch × channels²
+    through_s: float  # batch × width × channels²
+    through_k: float  # batch × width × channels²
+    building_k: float  # width × channels²
+    # The streamed form. The last three are what it spends beyond the moments form.
+    projection: float  # batch × pixels × width × channels
+    product: float  # batch × pixels × width
+    traffic: float  # batch × pixels × channels
+    weights: float  # width × channels
+    calls: float  # once
 
 
-# Least squares over 600 random shapes near the crossover, on two Zen 5 cores.
-CPU = Costs(7.8, 8.3, 71, 390, 33, 1390, 780, 5e7)
-CPU_BF16 = Costs(4.0, 7.7, 81, 400, 19.4, 435, 260, 11e7)
-PLAIN = Costs(3, 3, 0, 0, 3, 100, 0, -4e6)
+# Least squares over 500 random shapes near the crossover, on two Zen 5 cores.
+CPU = Costs(9.0, 270, 29, 10.3, 120, 40, 1480, 1150, 1580, 5e7)
+CPU_BF16 = Costs(4.2, 455, 25, 9.4, 93, 20, 750, 540, 940, 11e7)
+# Fitted likewise, then shaded towards the streamed form, which is the reference's own and so never loses to it.
+PLAIN = Costs(37, 1600, 60, 30, 6800, 30, 3000, 0, -6000, -4e8)
 
 
 def choose_form(backend: str, batch: int, channels: int, pixels: int, width: int, dtype: torch.dtype) -> Form:
-    costs = PLAIN if backend == "reference" else CPU_BF16 if dtype == torch.bfloat16 else CPU
-    covariance, contraction, building_k, packing, projection, product, extra_traffic, extra_calls = costs
-    moments = channels * channels * (batch * (pixels * covariance + width * contraction + packing) + width * building_k)
-    streamed = batch * pixels * (width * (channels * projection + product) + channels * extra_traffic) + extra_calls
+    cost = PLAIN if backend == "reference" else CPU_BF16 if dtype == torch.bfloat16 else CPU
+    contraction = min(batch * cost.through_s, batch * cost.through_k + cost.building_k)
+    moments = channels * channels * (batch * (pixels * cost.covariance + cost.packing) + width * contraction)
+    per_pixel = width * (channels * cost.projection + cost.product) + channels * cost.traffic
+    streamed = batch * pixels * per_pixel + width * channels * cost.weights + cost.calls
     return "moments" if moments <= streamed else "streamed"

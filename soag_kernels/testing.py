@@ -28,7 +28,7 @@ def results(
 ) -> dict[str, Tensor]:
     """The output of `call`, or else of `model`, and the gradients of `x` and of each trainable parameter."""
     x = x.detach().requires_grad_()
-    y = (call or model)(x)
+    y = (model if call is None else call)(x)
     inputs = {"x": x} | {name: parameter for name, parameter in model.named_parameters() if parameter.requires_grad}
     grads = torch.autograd.grad(y, list(inputs.values()), dy.to(y.dtype))
     return {"y": y.detach()} | {f"d{name}": grad for name, grad in zip(inputs, grads, strict=True)}

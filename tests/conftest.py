@@ -32,3 +32,9 @@ def threads(request):
     torch.set_num_threads(request.param)
     yield request.param
     torch.set_num_threads(before)
+
+
+@pytest.fixture(params=[torch.nn.ReLU, torch.nn.SiLU], ids=["one node", "gate as modules"])
+def either_gate(request, monkeypatch):
+    """Runs a test on both eager routes of `dropin.small`: a stock gate joins the kernels' own autograd node."""
+    monkeypatch.setattr("dropin.DEFAULTS", {"act_layer": request.param})

@@ -13,12 +13,12 @@ from soag_kernels.testing import assert_accurate, reference_of
 
 BOTH, FORWARD, NEITHER = {"forward", "backward"}, {"forward"}, set()
 PASSES = {"moments": "forward", "stream": "forward", "contract_backward": "backward", "stream_backward": "backward"}
+DEFAULTS = {"act_layer": nn.SiLU}  # No kink for rounding to fall either side of.
 layouts = pytest.mark.parametrize("channels_last", [False, True], ids=["contiguous", "channels_last"])
 
 
 def small(channels=6, width=20, **options):
-    """SiLU has no kink for rounding to fall either side of."""
-    return FusedSoAG(channels, width, **{"act_layer": nn.SiLU} | options)
+    return FusedSoAG(channels, width, **DEFAULTS | options)
 
 
 def image(**options):

@@ -18,7 +18,7 @@ from torch.utils.checkpoint import CheckpointPolicy, checkpoint, create_selectiv
 from soag_kernels import FusedSoAG, SoAG, explain
 from soag_kernels.testing import assert_accurate, reference_of
 
-pytestmark = needs_extension
+pytestmark = [needs_extension, pytest.mark.usefixtures("either_gate")]
 
 
 def selective(policy):

@@ -13,7 +13,7 @@ layouts = pytest.mark.parametrize("channels_last", [False, True], ids=["contiguo
 
 # (shape of x, width): whole tiles, sizes under a tile, odd sizes, several tiles each way, and a clip.
 SHAPES = [
-    ((3, 16, 8, 8), 32),
+    ((6, 16, 8, 8), 32),
     ((2, 1, 5, 3), 1),
     ((2, 3, 7, 7), 4),
     ((5, 24, 1, 1), 37),
@@ -22,7 +22,13 @@ SHAPES = [
     ((2, 8, 3, 4, 5), 16),
 ]
 # Past each block size of the C++ kernels. The interpreter would take minutes over these.
-LARGE_SHAPES = [((300, 20, 3, 3), 140), ((2, 150, 17, 17), 300), ((3, 17, 100, 101), 20), ((9, 64, 8, 8), 512)]
+LARGE_SHAPES = [
+    ((300, 20, 3, 3), 140),
+    ((2, 150, 17, 17), 300),
+    ((5, 150, 3, 3), 300),
+    ((3, 17, 100, 101), 20),
+    ((9, 64, 8, 8), 512),
+]
 
 
 @over(ALL, TYPES)
@@ -52,6 +58,17 @@ def test_layer_matches_the_reference_and_keeps_the_layout(target, dtype, channel
     got = check_layer(target, layer, x)
     assert same_order(got["y"], x)
     assert same_order(got["dx"], x) or target.backend == "reference"
+
+
+@over(CPU, TYPES)
+@pytest.mark.parametrize(("batch", "channels", "width", "hidden"), [(1, 1, 1, 1), (3, 24, 37, 19), (300, 70, 140, 150)])
+def test_the_gate_kernels_match_the_reference(target, dtype, batch, channels, width, hidden):
+    layer = FusedSoAG(channels, width, rd_channels=hidden, dtype=dtype)
+    with torch.no_grad():
+        layer.fc1.bias.copy_(4 - 8 * (torch.arange(hidden) % 3 == 1))  # Both sides of the ReLU, and far from its kink.
+    x = sample((batch, channels, 3, 2), dtype)
+    check_layer(target, layer, x)
+    assert layer(x).grad_fn.name() == "LayerBackward"
 
 
 @over(KERNELS, [torch.bfloat16, torch.float16])

@@ -30,7 +30,7 @@ def cases(draw, target, most_channels, most_side):
     image = draw(st.lists(st.integers(1, most_side), min_size=2, max_size=2)) + draw(
         st.lists(st.integers(1, 3), max_size=1)
     )
-    shape = (draw(st.integers(1, 5)), draw(st.integers(1, most_channels)), *image)
+    shape = (draw(st.integers(1, 9)), draw(st.integers(1, most_channels)), *image)
     return shape, draw(st.integers(1, most_channels)), draw(st.sampled_from([t for t in TYPES if target.serves(t)]))
 
 

@@ -14,7 +14,7 @@ from torch.utils.flop_counter import FlopCounterMode
 from soag_kernels import explain, use_backend
 from soag_kernels.testing import reference_of
 
-pytestmark = needs_extension
+pytestmark = [needs_extension, pytest.mark.usefixtures("either_gate")]
 
 
 def per_sample_gradients(model, x):
@@ -171,7 +171,9 @@ class Watcher(TorchDispatchMode):
 @over(CPU[:2])
 @pytest.mark.parametrize("watched", [BOTH, FORWARD, {"backward"}], ids=["both", "forward", "backward"])
 def test_a_dispatch_mode_sees_the_kernels_as_operators(target, watched):
-    watcher = Watcher()
+    watcher, layer = Watcher(), small()
+    # The single node of a stock gate has no operator, so a mode that arrives only for backward sees plain PyTorch.
+    plain = watched == {"backward"} and isinstance(layer.act, torch.nn.ReLU)
 
     def action(model, x):
         with watcher if "forward" in watched else torch.enable_grad():
@@ -181,8 +183,8 @@ def test_a_dispatch_mode_sees_the_kernels_as_operators(target, watched):
         return y.detach()
 
     with target.forced():
-        check(action, baseline=call)
-    assert {name for name in watcher.seen if "soag" in name} == {f"soag::pool_{way}" for way in watched}
+        check(action, layer, baseline=call, kernels=FORWARD if plain else BOTH)
+    assert {name for name in watcher.seen if "soag" in name} == {f"soag::pool_{way}" for way in watched if not plain}
 
 
 def count_flops(model, x):
