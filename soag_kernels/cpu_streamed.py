@@ -1,6 +1,6 @@
 """The streamed form on CPUs. The products are torch's, and the projections are kept: recomputing them is slower.
 
-Both projections are one product of pixel rows with the stacked weights [A; B], which gives [U V]. In backward,
+Pixel rows times the stacked weights [A; B] give both projections, [U V]. In backward,
 [U V] ⊙ dz is the gradient of [V U], so it meets the weights stacked the other way, and the halves never change places.
 """
 
@@ -40,21 +40,47 @@ def as_samples(rows: Tensor, batch: int) -> Tensor:
     return rows.view(batch, -1, rows.shape[1]).mT
 
 
-def stack(first: Tensor, second: Tensor, dtype: torch.dtype) -> Tensor:
-    return torch.cat((first.flatten(1), second.flatten(1))).to(dtype)
+def project(rows: Tensor, matrices: list[Tensor], biases: list[Tensor | None]) -> Tensor:
+    """[U V]. Joining either the weights or the results costs a copy, so it joins the smaller."""
+    if rows.shape[0] < rows.shape[1]:
+        return torch.cat([linear(rows, matrix, bias) for matrix, bias in zip(matrices, biases, strict=True)], 1)
+    bias = torch.cat([rows.new_zeros(len(matrices[0])) if half is None else half for half in biases])
+    return linear(rows, torch.cat(matrices), bias)
 
 
 def stream(x: Tensor, weights: Weights, keep: bool) -> tuple[Tensor, Tensor | None]:
     dtype, batch, width = product_type(x.dtype), x.shape[0], weights.weight_a.shape[0]
-    stacked, bias = stack(weights.weight_a, weights.weight_b, dtype), None
-    if weights.bias_a is not None or weights.bias_b is not None:
-        bias = torch.cat([stacked.new_zeros(width) if half is None else half for half in weights[2:]]).to(dtype)
+    matrices = [weight.flatten(1).to(dtype) for weight in weights[:2]]
+    biases = [None if bias is None else bias.to(dtype) for bias in weights[2:]]
     z = x.new_empty((batch, width), dtype=precise(dtype))
     step = batch if keep else max(1, CHUNK_ELEMENTS // (2 * width * math.prod(x.shape[2:])))
     for samples, out in zip(x.split(step), z.split(step), strict=True) if step < batch else ((x, z),):
-        projections = linear(to_rows(samples, dtype), stacked, bias)
+        projections = project(to_rows(samples, dtype), matrices, biases)
         _C.pool_product(as_samples(projections, out.shape[0]), out)
     return z, projections if keep else None
+
+
+def input_gradient(x: Tensor, swapped: Tensor, weights: Weights) -> Tensor:
+    b, a = (weight.flatten(1).to(swapped.dtype) for weight in (weights.weight_b, weights.weight_a))
+    if swapped.shape[0] < x.shape[1] // 2:  # Splitting the gradients copies less than joining the weights.
+        dv, du = (half.contiguous() for half in swapped.chunk(2, 1))
+        rows = linear(dv, b.T).add_(linear(du, a.T)).to(x.dtype)
+    else:
+        rows = linear(swapped, torch.cat((b, a)).T).to(x.dtype)
+    if not x.is_contiguous():
+        return rows.as_strided(x.shape, x.stride())
+    dx = torch.empty_like(x)
+    _C.swap_layout(as_samples(rows, x.shape[0]), dx)
+    return dx
+
+
+def weight_gradients(x: Tensor, swapped: Tensor, weights: Weights) -> Weights:
+    grads, rows = weights.empty_like(), to_rows(x, swapped.dtype)
+    products, sums = linear(swapped.T, rows.T).chunk(2), swapped.sum(0).chunk(2)
+    for grad, value in zip(grads, (products[1], products[0], sums[1], sums[0]), strict=True):
+        if grad is not None:
+            grad.copy_(value.view_as(grad))
+    return grads
 
 
 def stream_backward(
@@ -67,24 +93,9 @@ def stream_backward(
     need_input: bool,
     need_weights: bool,
 ) -> tuple[Tensor | None, Weights | None]:
-    batch, width = dz.shape
-    swapped, dx, grads = torch.empty_like(kept), None, None
+    batch, swapped = dz.shape[0], torch.empty_like(kept)
     _C.scale(as_samples(kept, batch), torch.cat((dz, dz), 1).mul_(batch / kept.shape[0]), 0.0, None, swapped)
-    if need_input:
-        rows = linear(swapped, stack(weights.weight_b, weights.weight_a, kept.dtype).T).to(x.dtype)
-        if x.is_contiguous():
-            dx = torch.empty_like(x)
-            _C.swap_layout(as_samples(rows, batch), dx)
-        else:
-            dx = rows.as_strided(x.shape, x.stride())
-        if dy is not None:
-            _C.scale(dy, gate, 1.0, dx, dx)
-    if need_weights:
-        grads = weights.empty_like()
-        stacked = linear(swapped.T, to_rows(x, kept.dtype).T)
-        grads.weight_b.view(width, -1).copy_(stacked[:width])
-        grads.weight_a.view(width, -1).copy_(stacked[width:])
-        for grad, half in ((grads.bias_b, swapped[:, :width]), (grads.bias_a, swapped[:, width:])):
-            if grad is not None:
-                grad.copy_(half.sum(0))
-    return dx, grads
+    dx = input_gradient(x, swapped, weights) if need_input else None
+    if dx is not None and dy is not None:
+        _C.scale(dy, gate, 1.0, dx, dx)
+    return dx, weight_gradients(x, swapped, weights) if need_weights else None
