@@ -41,20 +41,30 @@ def commands(build: Path, library: Path) -> dict[Path, tuple[list[Path], list[st
     return steps
 
 
+def run_ninja(build: Path, library: Path) -> None:
+    if sys.platform == "win32":
+        raise OSError("they need dlopen, which Windows lacks")
+    build.mkdir(parents=True, exist_ok=True)
+    with (build / "build.ninja").open("w", encoding="utf-8") as file:
+        writer = ninja.Writer(file, width=100_000)
+        writer.variable("builddir", ninja.escape(str(build)))
+        writer.rule("run", "$line", description="$out")
+        for output, (inputs, command) in commands(build, library).items():
+            line = ninja.escape(shlex.join([*command, "-o", str(output)]))
+            writer.build(str(output), "run", list(map(str, inputs)), variables={"line": line})
+    subprocess.run([Path(ninja.BIN_DIR, "ninja"), "-f", build / "build.ninja"], check=True)
+
+
 class NinjaBuild(build_ext):
     def build_extension(self, ext: Extension) -> None:
-        build = Path(self.build_temp)
-        build.mkdir(parents=True, exist_ok=True)
+        library = Path(self.get_ext_fullpath(ext.name))
         try:
-            with (build / "build.ninja").open("w", encoding="utf-8") as file:
-                writer = ninja.Writer(file, width=100_000)
-                writer.variable("builddir", ninja.escape(str(build)))
-                writer.rule("run", "$line", description="$out")
-                for output, (inputs, command) in commands(build, Path(self.get_ext_fullpath(ext.name))).items():
-                    line = ninja.escape(shlex.join([*command, "-o", str(output)]))
-                    writer.build(str(output), "run", list(map(str, inputs)), variables={"line": line})
-            subprocess.run([Path(ninja.BIN_DIR, "ninja"), "-f", build / "build.ninja"], check=True)
+            run_ninja(Path(self.build_temp), library)
         except (OSError, subprocess.CalledProcessError) as error:
+            # The install goes on, and must not pair today's Python code with a library built from older sources.
+            library.unlink(missing_ok=True)
+            if self.editable_mode:
+                Path(self.get_ext_filename(ext.name)).unlink(missing_ok=True)
             raise CompileError(f"the CPU kernels were not built: {error}") from error
 
 
