@@ -8,14 +8,42 @@
 namespace soag {
 namespace {
 
-// The upper triangle of tileᵀ tile, to within a vector of the diagonal.
+// The upper triangle of tileᵀ tile for a tile one vector wide, where `multiply` would wait on a load for each product.
+// Diagonal d, counted round, is the sum of x ⊙ (x rotated by d), and half of the diagonals mirror the others. Rotating
+// both factors, one by up to 2 and one by multiples of 3, gives 9 diagonals from 4 rotations.
+template <Lanes Kind, class R>
+void multiply_diagonals(Rows<R> tile, Index depth, Index channels, Rows<R> out, bool add, Lookahead* ahead) {
+  constexpr int lanes = kLanes<R>, half = lanes / 2;
+  Vec<R> sums[half + 1] = {}, diagonals[lanes];
+  for_pieces({0, depth}, kDepth / 4, 1, [&](Range rows) SOAG_LAMBDA {
+    ahead->advance(rows.size() * channels);
+    for (Index p = rows.begin; p < rows.end; ++p) {
+      const Vec<R> x = load(tile[p]);
+      for_constants<half + 1>([&](auto d) SOAG_LAMBDA {
+        sums[d] = multiply_add<Kind>(Rotate<-(d.value % 3)>::of(x), Rotate<d.value - d.value % 3>::of(x), sums[d]);
+      });
+    }
+  });
+  for_constants<lanes>([&](auto d) SOAG_LAMBDA {
+    if constexpr (d.value <= half) diagonals[d] = Rotate<d.value % 3>::of(sums[d]);
+    else diagonals[d] = Rotate<d.value>::of(diagonals[lanes - d]);
+  });
+  transpose_square(diagonals);
+  for (Index i = 0; i < channels; ++i)
+    store(out[i] + i, add ? diagonals[i] + load(out[i] + i, channels - i) : diagonals[i], channels - i);
+}
+
+// The upper triangle of tileᵀ tile. What lies below it is left undefined.
 template <Lanes Kind, class R>
 void multiply_upper(Rows<R> tile, Index depth, Index channels, Rows<R> out, bool add, Lookahead* ahead) {
   for_pieces({0, channels}, kPanel<R>, kLanes<R>, [&](Range panel) {
     for (Index row = 0, column = panel.begin; column < panel.end; column += kLanes<R>) {
-      Index end = least(column + kLanes<R>, channels);
-      multiply<Kind>(end - row, panel.end - column, depth, transposed(tile).at(row, 0), tile.at(0, column),
-                     out.at(row, column), add, ahead);
+      const Index end = least(column + kLanes<R>, channels), columns = panel.end - column;
+      if (row == column && columns <= kLanes<R>)
+        multiply_diagonals<Kind>(tile.at(0, row), depth, columns, out.at(row, row), add, ahead);
+      else
+        multiply<Kind>(end - row, columns, depth, transposed(tile).at(row, 0), tile.at(0, column), out.at(row, column),
+                       add, ahead);
       row = end;
     }
   });

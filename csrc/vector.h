@@ -231,6 +231,20 @@ template <class V, int Step, int Odd> struct Unzip {
   }
 };
 
+// Lane l of the result is lane l + By of `v`, counted round.
+template <int By> struct Rotate {
+  static constexpr int lane(int l, int lanes) { return (l + By + lanes) % lanes; }
+  template <class V> static SOAG_INLINE V of(V v) {
+    return shuffle<Rotate>(v, v, std::make_index_sequence<sizeof(V) / sizeof(v[0])>{});
+  }
+};
+
+// Calls `body` with each of 0 to Count − 1 as a constant.
+template <int Count, class Body> SOAG_INLINE void for_constants(Body body) {
+  if constexpr (Count > 1) for_constants<Count - 1>(body);
+  body(std::integral_constant<int, Count - 1>{});
+}
+
 // Transposes a square of vectors in registers.
 template <class V, int Size, int Step = 1> SOAG_INLINE void transpose_square(V (&rows)[Size]) {
   SOAG_UNROLL for (int i = 0; i < Size; ++i) {
