@@ -14,11 +14,12 @@ from soag_kernels import _C, FusedSoAG, use_backend  # noqa: E402
 from soag_kernels.testing import assert_accurate, reference_of, results  # noqa: E402
 
 torch.manual_seed(0)
-torch.set_num_threads(3)
+torch.set_num_threads(2)  # With more, any smaller team would end threads, and the next would replace them.
 layer, (x, dy) = FusedSoAG(16, 64, act_layer=torch.nn.SiLU), torch.randn(2, 32, 16, 32, 32)
-want = results(reference_of(layer), x.double(), dy)  # Starts torch's pool.
+want = results(reference_of(layer), x.double(), dy)
 assert _C.threaded
 for _ in range(2):  # Before and after scikit-learn starts its own.
+    x.exp()  # Starts torch's pool.
     threads = set(os.listdir("/proc/self/task"))
     with use_backend("cpu"):
         got = results(layer, x, dy)
