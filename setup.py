@@ -46,12 +46,12 @@ def run_ninja(build: Path, library: Path) -> None:
         raise OSError("they need dlopen, which Windows lacks")
     build.mkdir(parents=True, exist_ok=True)
     with (build / "build.ninja").open("w", encoding="utf-8") as file:
-        writer = ninja.Writer(file, width=100_000)
+        writer = ninja.Writer(file, width=100_000)  # type: ignore[arg-type]  # Its stub says str.
         writer.variable("builddir", ninja.escape(str(build)))
         writer.rule("run", "$line", description="$out")
         for output, (inputs, command) in commands(build, library).items():
             line = ninja.escape(shlex.join([*command, "-o", str(output)]))
-            writer.build(str(output), "run", list(map(str, inputs)), variables={"line": line})
+            writer.build([str(output)], "run", list(map(str, inputs)), variables={"line": line})
     subprocess.run([Path(ninja.BIN_DIR, "ninja"), "-f", build / "build.ninja"], check=True)
 
 
