@@ -88,13 +88,44 @@ inline void add_pairs(Rows<float> tile, Index rows, Index channels, float factor
     store(mean + c, load(mean + c) + factor * sum_down(tile.at(0, c), rows, step));
 }
 
-// Turns sums of products over `count` pixels into sums about their mean.
-inline void subtract_mean(Rows<float> square, Index channels, Index count, const float* mean) {
+// Turns sums of products over `count` pixels into sums about their mean. Returns whether enough of each is left.
+inline bool subtract_mean(Rows<float> square, Index channels, Index count, const float* mean) {
   for (Index i = 0; i < channels; ++i) {
     const float sum = mean[i] * count;
     for (Index j = i - i % kLanes<float>; j < channels; j += kLanes<float>)
       store(square[i] + j, load(square[i] + j) - sum * load(mean + j));
+    if (!(sum * mean[i] <= kMostCancellation * square[i][i])) return false;
   }
+  return true;
+}
+
+// One part's sums of products about its mean, and in the two rows after them that mean, as origin + offset.
+// Returns whether they are accurate, which only uncentred pairs can fail to be.
+template <Lanes Kind, class T, class R>
+bool sum_part(const Shape& shape, Index sample, Range pixels, const T* x, Rows<R> tile, Rows<R> square) {
+  constexpr Index per_lane = Kind == Lanes::pairs ? 2 : 1;
+  const Index channels = shape.channels, vectors = ceil_div(channels, kLanes<R>);
+  R *origin = square[channels], *offset = square[channels + 1];
+  fill_zeros(square.at(channels, 0), 2, vectors * kLanes<R>);
+  for_pieces(pixels, kTileRows * per_lane, kLanes<R> * per_lane, [&](Range range) {
+    const Rows<const T> from = Span(shape, sample, range).of(x);
+    const Index seen = range.begin - pixels.begin;
+    Index depth = ceil_div(range.size(), per_lane);
+    if constexpr (Kind == Lanes::pairs) {
+      if (shape.channels_last) pair_rows(from, range.size(), channels, tile);
+      else pair_columns_transposed(from, channels, range.size(), tile);
+      add_pairs(tile, depth, channels, R(1) / pixels.size(), origin);
+    } else {
+      if (shape.channels_last) copy_padded(from, range.size(), channels, tile);
+      else transpose(from, channels, range.size(), tile, vectors * kLanes<R>);
+      centre(tile, range.size(), channels, seen, origin, offset);
+      depth += seen > 0;
+    }
+    Lookahead ahead(shape, sample, range, depth * channels * (vectors + 1) / 2, x);
+    multiply_upper<Kind>(tile, depth, channels, square, seen > 0, &ahead);
+  });
+  if constexpr (Kind == Lanes::pairs) return subtract_mean(square, channels, pixels.size(), origin);
+  else return true;
 }
 
 // Combines, in fp64, the stats of a sample's parts, whose triangles are already divided by the sample's pixels.
@@ -138,11 +169,9 @@ void merge_parts(const Team& team, const Parts& parts, const Shape& shape, Rows<
 // stats = (μ, S), where μ = mean(X) and S = (X − μ)(X − μ)ᵀ / pixels.
 // A worker owns whole parts, and takes each through a pixel-major tile that stays in cache.
 template <class T, class R = Real<T>> void moments(Threads threads, Shape shape, const T* x, R* out) {
-  constexpr Lanes kind = kLanesFor<T>;
-  constexpr Index per_lane = kind == Lanes::pairs ? 2 : 1;
   const Index channels = shape.channels, vectors = ceil_div(channels, kLanes<R>);
   const Team team(threads, double(shape.batch) * shape.pixels * (channels / 2 + 8) * vectors);
-  const Parts parts(team, shape);
+  const Parts parts(team, shape, channels);
   const Index busy = least(team.workers, parts.count);
   const Scratch<R> tiles(busy, kTileRows + 1, channels), squares(busy, channels + 2, channels);
   const Scratch<R> partial(1, parts.per_sample > 1 ? parts.count : 0, stats_size(channels));
@@ -150,26 +179,9 @@ template <class T, class R = Real<T>> void moments(Threads threads, Shape shape,
 
   parts.run([&](Index worker, Index part, Index sample, Range pixels) {
     const Rows<R> tile = tiles[worker], square = squares[worker];
-    R *origin = square[channels], *offset = square[channels + 1];
-    fill_zeros(square.at(channels, 0), 2, vectors * kLanes<R>);
-    for_pieces(pixels, kTileRows * per_lane, kLanes<R> * per_lane, [&](Range range) {
-      const Rows<const T> from = Span(shape, sample, range).of(x);
-      const Index seen = range.begin - pixels.begin;
-      Index depth = ceil_div(range.size(), per_lane);
-      if constexpr (kind == Lanes::pairs) {
-        if (shape.channels_last) pair_rows(from, range.size(), channels, tile);
-        else pair_columns_transposed(from, channels, range.size(), tile);
-        add_pairs(tile, depth, channels, R(1) / pixels.size(), origin);
-      } else {
-        if (shape.channels_last) copy_padded(from, range.size(), channels, tile);
-        else transpose(from, channels, range.size(), tile, vectors * kLanes<R>);
-        centre(tile, range.size(), channels, seen, origin, offset);
-        depth += seen > 0;
-      }
-      Lookahead ahead(shape, sample, range, depth * channels * (vectors + 1) / 2, x);
-      multiply_upper<kind>(tile, depth, channels, square, seen > 0, &ahead);
-    });
-    if constexpr (kind == Lanes::pairs) subtract_mean(square, channels, pixels.size(), origin);
+    if (!sum_part<kLanesFor<T>>(shape, sample, pixels, x, tile, square))
+      sum_part<Lanes::numbers>(shape, sample, pixels, x, tile, square);
+    const R *origin = square[channels], *offset = square[channels + 1];
     R* row = parts.per_sample > 1 ? partial[0][part] : stats[sample];
     pack(square, channels, R(1) / shape.pixels, row);
     write_mean(channels, row, [=](Index c) { return double(origin[c]) + offset[c]; });

@@ -20,25 +20,15 @@ inline Vec<float> load_pairs(const Bf16* row, Index c, Index columns) {
   return pairs;
 }
 
-// to[r][c] = (from[r][2c], from[r][2c + 1]).
-inline void pair_columns(Rows<const Bf16> from, Index rows, Index columns, Rows<float> to) {
-  for (Index r = 0; r < rows; ++r) {
-    for (Index c = 0; 2 * c < columns; c += kLanes<float>) store(to[r] + c, load_pairs(from[r], c, columns));
-  }
-}
-
 // to[c][r] = (from[r][2c], from[r][2c + 1]).
 inline void pair_columns_transposed(Rows<const Bf16> from, Index rows, Index columns, Rows<float> to) {
   auto read = [=](Index r, Index c, Index) SOAG_LAMBDA { return load_pairs(from[r], c, columns); };
   transpose_from(read, rows, ceil_div(columns, 2), to, round_up(rows, kLanes<float>));
 }
 
-// to[r][c] = (from[2r][c], from[2r + 1][c]), rounded to bf16. `to` may be `from`.
-template <class T> void pair_rows(Rows<T> from, Index rows, Index columns, Rows<float> to) {
-  auto read = [=](Index r, Index c, Index count) SOAG_LAMBDA {
-    if constexpr (sizeof(T) == 2) return extend(load_stored(from[r] + c, count));
-    else return extend(narrow<Bf16>(load(from[r] + c, count)));
-  };
+// to[r][c] = (from[2r][c], from[2r + 1][c]).
+inline void pair_rows(Rows<const Bf16> from, Index rows, Index columns, Rows<float> to) {
+  auto read = [=](Index r, Index c, Index count) SOAG_LAMBDA { return extend(load_stored(from[r] + c, count)); };
   for (Index r = 0; r < rows; r += 2) {
     for_vectors<float>(columns, [=](Index c, Index count) SOAG_LAMBDA {
       store(to[r / 2] + c, (Vec<float>)(read(r, c, count) | (r + 1 < rows ? read(r + 1, c, count) << 16 : Words{})));

@@ -41,6 +41,9 @@ constexpr Index kPartPixels = 4096;
 // Each part pays for packing or unpacking a triangle, which costs about as much as 16 pixels.
 constexpr Index kLeastPartPixels = 64;
 
+// Uncentred sums serve while a channel's mean² is at most this many variances, which leaves 12 of fp32's 24 bits.
+constexpr float kMostCancellation = 4096;
+
 // Waking the other threads takes about as long as this many vector operations.
 constexpr double kCostWorthThreads = 16384;
 

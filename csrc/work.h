@@ -60,10 +60,12 @@ class Team {
 
 // Cuts each sample's pixels into parts: enough to keep all workers busy, and to keep running sums short.
 struct Parts {
-  Parts(const Team& team, const Shape& shape) : team(team), pixels(shape.pixels) {
+  // A pass whose parts each need channels² of scratch gives `least_pixels`, so that scratch does not outgrow X.
+  Parts(const Team& team, const Shape& shape, Index least_pixels = 0) : team(team), pixels(shape.pixels) {
     per_sample = ceil_div(pixels, kPartPixels);
     auto idle = [&] { return round_up(shape.batch * per_sample, team.workers) - shape.batch * per_sample; };
-    while (idle() * 8 > shape.batch * per_sample && pixels >= (per_sample + 1) * kLeastPartPixels) ++per_sample;
+    while (idle() * 8 > shape.batch * per_sample && pixels >= (per_sample + 1) * most(kLeastPartPixels, least_pixels))
+      ++per_sample;
     count = shape.batch * per_sample;
   }
 

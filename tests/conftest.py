@@ -38,3 +38,9 @@ def threads(request):
 def either_gate(request, monkeypatch):
     """Runs a test on both eager routes of `dropin.small`: a stock gate joins the kernels' own autograd node."""
     monkeypatch.setattr("dropin.DEFAULTS", {"act_layer": request.param})
+
+
+@pytest.fixture(autouse=True)
+def full_precision_convolutions(monkeypatch):
+    """On a GPU, the streamed form uses TF32 where convolutions may, and by default they may."""
+    monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", False)

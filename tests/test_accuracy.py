@@ -41,9 +41,18 @@ def test_a_mean_that_changes_across_the_image_is_right(target, channels_last):
 
 
 @over(ROUTES, [torch.bfloat16, torch.float16])
-def test_a_shared_signal_survives_16_bit_inputs(target, dtype):
+@pytest.mark.parametrize("ratio", [10, 50])
+def test_a_shared_signal_survives_16_bit_inputs(target, dtype, ratio):
     pool = zero_sum_pool(16, 32, target.device).to(dtype)
-    check_pool(target, pool, shared_signal(10, target.device).to(dtype))
+    check_pool(target, pool, shared_signal(ratio, target.device).to(dtype))
+
+
+@over(CPU[:2])
+@layouts
+@pytest.mark.parametrize(("mean", "spread"), [(30, 1), (500, 0.5), (1000, 1)])
+def test_a_large_mean_survives_bf16_inputs(target, channels_last, mean, spread):
+    x = in_layout((torch.randn(2, 16, 63, 63) * spread + mean).bfloat16(), channels_last)
+    check_pool(target, zero_sum_pool(16, 32, "cpu").bfloat16(), x)
 
 
 @over(ROUTES)

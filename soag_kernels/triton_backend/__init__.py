@@ -2,7 +2,6 @@
 
 import torch
 from torch import Tensor
-from torch.nn.functional import linear
 
 from ..backend import Form, precise
 from .blocks import INTERPRETED as _INTERPRETED
@@ -16,7 +15,6 @@ __all__ = [
     "INTERPRETED",
     "contract",
     "contract_backward",
-    "linear",
     "moments",
     "moments_backward",
     "saved_spec",

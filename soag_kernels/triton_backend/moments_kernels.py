@@ -135,12 +135,16 @@ def moments(x: Tensor) -> Tensor:
 
 
 @triton.jit
-def _load_rounded(
+def _load_split(
     dstats_ptr: tl.tensor, row: tl.tensor, inner: tl.tensor, unit: tl.tensor, CHANNELS: tl.constexpr, TYPE: tl.constexpr
 ) -> tl.tensor:
-    """A tile of `G / unit` in the type of `x`."""
-    tile = load_matrix(dstats_ptr, row[:, None], inner[None, :], CHANNELS, CHANNELS)
-    return (tile * (1 / unit)[:, None]).to(TYPE)
+    """A tile of `G / unit` in the type of `x`, and what that rounding left over.
+
+    16 bits alone are too few where `G` cancels a signal that the channels share.
+    """
+    tile = load_matrix(dstats_ptr, row[:, None], inner[None, :], CHANNELS, CHANNELS) * (1 / unit)[:, None]
+    high = tile.to(TYPE)
+    return high, (tile - high.to(tile.dtype)).to(TYPE)
 
 
 @triton.jit(do_not_specialize=["span", "rows"])
@@ -180,26 +184,31 @@ def _moments_input_kernel(
     for k in range(CHANNELS, rows, 16):
         constant += tl.sum(load_matrix(dstats_ptr, k + tl.arange(0, 16)[:, None], row[None, :], rows, CHANNELS), 0)
     if TYPE != PRECISE:
-        # Centring a 16-bit `x` would round it. Subtract `G μ` instead, with `G` rounded just as the dot sees it.
+        # Centring a 16-bit `x` would round it. Subtract `G μ` instead, with `G` just as the dots see it.
         for k in range(0, CHANNELS, BLOCK_C):
-            rounded = _load_rounded(dstats_ptr, row, k + lane, unit, CHANNELS, TYPE).to(PRECISE)
+            upper, lower = _load_split(dstats_ptr, row, k + lane, unit, CHANNELS, TYPE)
+            rounded = upper.to(PRECISE) + lower.to(PRECISE)
             constant -= unit * tl.sum(rounded * load_mean(stats_ptr, k + lane, CHANNELS, PRECISE)[None, :], 1)
     if CHANNELS <= BLOCK_C:
-        matrix = _load_rounded(dstats_ptr, row, lane, unit, CHANNELS, TYPE)
+        high, low = _load_split(dstats_ptr, row, lane, unit, CHANNELS, TYPE)
         mean = load_mean(stats_ptr, lane, CHANNELS, PRECISE)
     share = 1 / tl.cast(pixels, PRECISE)
 
     for start in range(first, end, BLOCK_P):
-        dx = tl.zeros((BLOCK_C, BLOCK_P), PRECISE)
+        dx, rest = tl.zeros((BLOCK_C, BLOCK_P), PRECISE), tl.zeros((BLOCK_C, BLOCK_P), PRECISE)
         for k in range(0, CHANNELS, BLOCK_C):
             if CHANNELS > BLOCK_C:
-                matrix = _load_rounded(dstats_ptr, row, k + lane, unit, CHANNELS, TYPE)
+                high, low = _load_split(dstats_ptr, row, k + lane, unit, CHANNELS, TYPE)
                 mean = load_mean(stats_ptr, k + lane, CHANNELS, PRECISE)
             offsets, mask = locate(sample, start, k + lane[:, None], pixel, pixels, CHANNELS, CHANNELS_LAST)
             x = tl.load(x_ptr + offsets, mask=mask, other=0.0)
             if TYPE == PRECISE:
                 x -= mean[:, None]
-            dx = dot(matrix, x, dx, False)
+            else:
+                rest = dot(low, x, rest, False)
+            dx = dot(high, x, dx, False)
+        if TYPE != PRECISE:
+            dx += rest
         dx = dx * (unit * share)[:, None] + (constant * share)[:, None]
         offsets, mask = locate(sample, start, row[:, None], pixel, pixels, CHANNELS, CHANNELS_LAST)
         store_dx(dx_ptr, dy_ptr, gate_ptr, dx, offsets, mask, sample, row, CHANNELS, 1)
