@@ -24,9 +24,9 @@ class Costs(NamedTuple):
     calls: float  # once
 
 
-# Least squares over 500 random shapes near the crossover, on two Zen 5 cores.
+# Least squares over hundreds of random shapes near the crossover, on two Zen 5 cores.
 CPU = Costs(9.0, 270, 29, 10.3, 120, 40, 1480, 1150, 1580, 5e7)
-CPU_BF16 = Costs(6.8, 455, 25, 9.4, 93, 20, 750, 540, 940, 11e7)
+CPU_BF16 = Costs(6.6, 340, 20, 7.6, 65, 18, 260, 415, 0, 12e7)
 # Fitted likewise, then shaded towards the streamed form, which is the reference's own and so never loses to it.
 PLAIN = Costs(37, 1600, 60, 30, 6800, 30, 3000, 0, -6000, -4e8)
 
