@@ -19,7 +19,7 @@ def suits_onednn(rows: Tensor, matrix: Tensor) -> bool:
     """Other types are oneDNN's already, or MKL's alone. A few rows do not repay oneDNN's copy of the matrix."""
     return (
         HAS_ONEDNN
-        and torch.backends.mkldnn.enabled
+        and bool(torch.backends.mkldnn.enabled)
         and rows.dtype == matrix.dtype == torch.float32
         and rows.shape[0] >= 8
         and all(each.is_contiguous() or each.t().is_contiguous() for each in (rows, matrix))

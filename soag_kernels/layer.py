@@ -14,7 +14,7 @@ from .reference import SoAG
 from .routing import Route
 
 GATE = ("norm", "fc1", "act", "fc2")
-FORWARDS = {kind: kind.forward for kind in (nn.Conv2d, nn.Linear, nn.Identity, nn.ReLU)}
+FORWARDS: dict[type[nn.Module], object] = {kind: kind.forward for kind in (nn.Conv2d, nn.Linear, nn.Identity, nn.ReLU)}
 GLOBAL_HOOKS = (
     hooks._global_forward_pre_hooks,
     hooks._global_forward_hooks,

@@ -75,7 +75,10 @@ def load(backend: str) -> Backend | ImportError:
     try:
         return cast(Backend, importlib.import_module(f"{__package__}.{backend}_backend"))
     except ImportError as error:
-        warnings.warn(f"soag_kernels runs plain PyTorch in place of its {backend} kernels: {error}", stacklevel=2)
+        cure = "Install GCC or Clang, and then reinstall this package" if backend == "cpu" else "Install Triton"
+        warnings.warn(
+            f"soag_kernels runs plain PyTorch in place of its {backend} kernels ({error}). {cure}.", stacklevel=2
+        )
         return error
 
 

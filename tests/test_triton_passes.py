@@ -20,12 +20,6 @@ layouts = pytest.mark.parametrize("channels_last", [False, True], ids=["contiguo
 MOMENTS = [target for target in TRITON if target.form == "moments"]
 
 
-@pytest.fixture(autouse=True)
-def without_tf32():
-    with torch.backends.cudnn.flags(enabled=True, allow_tf32=False):
-        yield
-
-
 @pytest.fixture
 def small_card(monkeypatch):
     """Programs then walk several tiles each at sizes that the interpreter can manage, as on real inputs."""
