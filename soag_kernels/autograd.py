@@ -37,6 +37,13 @@ def save_pool(ctx: Any, inputs: tuple[Any, ...], saved: Tensor | None, backend: 
     ctx.set_materialize_grads(False)
 
 
+def recompute_pool(x: Tensor, weights: Weights, form: Form) -> Tensor:
+    """The kernels' moments form wins at small sizes where plain PyTorch's does not."""
+    if form == "moments":
+        form = routing.planned("reference", x.shape, weights.weight_a.shape[0], x.dtype)
+    return plain.pool(x, weights, form)
+
+
 def is_wanted(node: torch.autograd.graph.Node | None) -> bool:
     """Whether this backward pass uses a gradient. A gradient penalty's first pass asks for none of the weights'."""
     try:
@@ -81,7 +88,7 @@ def pool_gradients(ctx: Any, dz: Tensor | None, dy: Tensor | None = None, gate: 
                 next(found) if needs[index > 0] and tensor is not None else None for index, tensor in enumerate(inputs)
             )
         else:
-            gradients = plain_gradients(ctx, lambda x, *rest: plain.pool(x, Weights(*rest), form), inputs, dz)
+            gradients = plain_gradients(ctx, lambda x, *rest: recompute_pool(x, Weights(*rest), form), inputs, dz)
     if dy is None or gate is None:
         return gradients
     share = dy * per_channel(1 + gate, dy)

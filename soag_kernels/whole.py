@@ -11,7 +11,7 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from . import passes, plain, routing
-from .autograd import Gradients, check_unchanged, describe, plain_gradients
+from .autograd import Gradients, check_unchanged, describe, plain_gradients, recompute_pool
 from .backend import Form, Weights
 
 
@@ -32,7 +32,7 @@ def forward_passes(form: Form, x: Tensor, weights: Weights, gate: Gate, keep: bo
 
 
 def in_plain_pytorch(form: Form, x: Tensor, weights: Weights, gate: Gate) -> Tensor:
-    z = plain.pool(x, weights, form).to(gate.weight1.dtype)
+    z = recompute_pool(x, weights, form).to(gate.weight1.dtype)
     return plain.scale(x, F.linear(F.linear(z, gate.weight1, gate.bias1).relu(), gate.weight2, gate.bias2))
 
 
