@@ -4,6 +4,8 @@ import pytest
 import torch
 from hypothesis import HealthCheck, settings
 
+from soag_kernels.passes import pool_forward
+
 if not torch.cuda.is_available():
     os.environ.setdefault("TRITON_INTERPRET", "1")
 
@@ -44,3 +46,17 @@ def either_gate(request, monkeypatch):
 def full_precision_convolutions(monkeypatch):
     """On a GPU, the streamed form uses TF32 where convolutions may, and by default they may."""
     monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", False)
+
+
+@pytest.fixture
+def spoil_pool(monkeypatch):
+    """Passes the kernels' `z` through a function, to show that a check notices."""
+
+    def spoil(change):
+        def spoilt(*arguments):
+            z, saved = pool_forward(*arguments)
+            return change(z), saved
+
+        monkeypatch.setattr("soag_kernels.passes.pool_forward", spoilt)
+
+    return spoil

@@ -15,7 +15,6 @@ from bench.routes import ROUTES
 from bench.session import Contest
 from bench.suites import Case
 from bench.targets import verdicts
-from soag_kernels import FusedSoAG
 
 CPU = torch.device("cpu")
 REHEARSAL = Setting(CPU, rehearsal=True)
@@ -68,16 +67,15 @@ def test_every_kind_of_rival_passes_its_check(case):
     assert all(("error" in cell) == (rival not in ("se", "base")) for rival, cell in contest.cells.items())
 
 
-def test_a_wrong_rival_is_not_timed(monkeypatch):
-    logits = FusedSoAG._logits
-    monkeypatch.setattr(FusedSoAG, "_logits", lambda self, z, *rest: logits(self, z * 1.01, *rest))
+def test_a_wrong_rival_is_not_timed(spoil_pool):
+    spoil_pool(lambda z: z * 1.01)
     contest = Contest(Case((2, 8, 3, 3), ("eager", "fused")), REHEARSAL)
     assert list(contest.jobs) == ["eager"]
     assert "relative errors above" in contest.cells["fused"]["fault"]
 
 
-def test_a_rival_that_does_not_fit_is_marked(monkeypatch):
-    monkeypatch.setattr(FusedSoAG, "_logits", lambda *_: torch.empty(2**60, dtype=torch.uint8))
+def test_a_rival_that_does_not_fit_is_marked(spoil_pool):
+    spoil_pool(lambda _: torch.empty(2**60, dtype=torch.uint8))
     case = Case((2, 8, 3, 3), ("eager", "fused"))
     contest = Contest(case, REHEARSAL)
     assert not contest.faults

@@ -2,7 +2,7 @@ import pytest
 import torch
 from routes import KERNELS, over
 
-from soag_kernels import FusedSoAG, measure
+from soag_kernels import measure
 from soag_kernels.__main__ import main
 from soag_kernels.measure import PAPER_STAGES, exact_results, problem, saved_bytes
 from soag_kernels.testing import assert_accurate, reference_of, results
@@ -20,9 +20,8 @@ def test_demo_reports_each_stage_and_trains(capsys):
 
 
 @pytest.mark.parametrize("factor", [1.01, float("nan")])
-def test_demo_fails_when_the_layer_is_wrong(monkeypatch, capsys, factor):
-    logits = FusedSoAG._logits
-    monkeypatch.setattr(FusedSoAG, "_logits", lambda self, z, *rest: logits(self, z * factor, *rest))
+def test_demo_fails_when_the_layer_is_wrong(spoil_pool, capsys, factor):
+    spoil_pool(lambda z: z * factor)
     assert main(batch=2) == 1
     assert capsys.readouterr().err.count("Parity FAILED") == len(PAPER_STAGES)
 
