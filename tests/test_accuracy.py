@@ -2,12 +2,12 @@
 
 import pytest
 import torch
+from dropin import layouts
 from routes import ALL, CPU, KERNELS, PLAIN, Pool, check_pool, in_layout, over, sample
 
 from soag_kernels import FusedSoAG, routing
 from soag_kernels.testing import relative_error
 
-layouts = pytest.mark.parametrize("channels_last", [False, True], ids=["contiguous", "channels_last"])
 ROUTES = KERNELS + PLAIN
 
 

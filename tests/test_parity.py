@@ -2,6 +2,7 @@
 
 import pytest
 import torch
+from dropin import layouts
 from routes import ALL, CPU, KERNELS, TYPES, Pool, check_layer, check_pool, over, same_order, sample
 from torch import nn
 
@@ -9,7 +10,6 @@ from soag_kernels import FusedSoAG
 from soag_kernels.testing import assert_accurate, reference_of, results
 
 pytestmark = pytest.mark.usefixtures("poisoned_buffers")
-layouts = pytest.mark.parametrize("channels_last", [False, True], ids=["contiguous", "channels_last"])
 
 # (shape of x, width): whole tiles, sizes under a tile, odd sizes, several tiles each way, and a clip.
 SHAPES = [

@@ -2,6 +2,7 @@
 
 import pytest
 import torch
+from dropin import layouts
 from routes import DEVICE, FORMS, in_layout
 from torch.utils._python_dispatch import TorchDispatchMode
 
@@ -14,7 +15,6 @@ from soag_kernels.triton_backend import contract_kernels, moments_kernels, scale
 
 H100 = 132
 STAGES = [(16, 32), (32, 16), (64, 8)]
-layouts = pytest.mark.parametrize("channels_last", [False, True], ids=["contiguous", "channels_last"])
 types = pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
 
 

@@ -2,6 +2,7 @@
 
 import pytest
 import torch
+from dropin import layouts
 from routes import DEVICE, TRITON, Pool, check_layer, check_pool, in_layout, over, sample
 from torch import nn
 
@@ -16,7 +17,6 @@ from soag_kernels.triton_backend import tiles  # noqa: E402
 from soag_kernels.triton_backend.blocks import locate, span_of  # noqa: E402
 
 pytestmark = pytest.mark.usefixtures("poisoned_buffers")
-layouts = pytest.mark.parametrize("channels_last", [False, True], ids=["contiguous", "channels_last"])
 MOMENTS = [target for target in TRITON if target.form == "moments"]
 
 
