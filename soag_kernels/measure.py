@@ -20,11 +20,14 @@ GLIBC = platform.libc_ver()[0] == "glibc"
 TRIM_THRESHOLD, MMAP_THRESHOLD, MMAP_MAX = -1, -3, -4  # From malloc.h.
 
 
-def keep_pages() -> None:
-    """By default each wide tensor is mapped afresh, and its page faults would slow the rivals more than us."""
+def keep_pages(below: int | None = None) -> None:
+    """Has malloc keep freed blocks for reuse: all of them, or those `below` a number of bytes.
+
+    By default each wide tensor is mapped afresh, and its page faults would slow the rivals more than us.
+    """
     if GLIBC:
         libc = ctypes.CDLL("libc.so.6")
-        libc.mallopt(MMAP_MAX, 0)
+        libc.mallopt(*((MMAP_MAX, 0) if below is None else (MMAP_THRESHOLD, below)))
         libc.mallopt(TRIM_THRESHOLD, -1)
 
 

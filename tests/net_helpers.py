@@ -7,6 +7,7 @@ import os
 import sys
 from pathlib import Path
 from types import SimpleNamespace
+from unittest import mock
 
 import numpy as np
 import torch
@@ -45,7 +46,8 @@ def settings(**options):
 
 def soag(*args):
     out, err, threads = io.StringIO(), io.StringIO(), torch.get_num_threads()
-    with contextlib.redirect_stdout(out), contextlib.redirect_stderr(err):
+    # The allocator's settings would outlast the command, in a process that runs other tests.
+    with contextlib.redirect_stdout(out), contextlib.redirect_stderr(err), mock.patch("soag_net.machine.reuse_memory"):
         try:
             status = main([str(arg) for arg in args])
         except SystemExit as stop:

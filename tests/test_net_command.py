@@ -24,6 +24,7 @@ from net_helpers import (
 from PIL import Image
 
 import soag_net
+from soag_kernels.measure import GLIBC
 from soag_net import machine, runs
 from soag_net.trainer import Trainer, learning_rate
 
@@ -237,3 +238,24 @@ runpy.run_module("soag_net", run_name="__main__")
     torch.testing.assert_close(*(torch.load(tmp_path / f"rank{rank}.pt") for rank in (0, 1)), rtol=0, atol=0)
     assert metrics(tmp_path / "run")[-1]["test_accuracy"] == 100
     assert succeeds("eval", tmp_path / "run", "--data", data).startswith("100.00% ")
+
+
+@pytest.mark.skipif(not GLIBC, reason="sets glibc's malloc")
+def test_the_command_reuses_a_steps_memory_and_gives_a_data_sets_back(run, data):
+    script = """
+import sys, psutil, torch
+from soag_net.cli import main
+main(sys.argv[1:])
+
+def share_kept(count, size):
+    before = psutil.Process().memory_info().rss
+    tensors = [torch.ones(size, dtype=torch.uint8) for _ in range(count)]
+    del tensors
+    return (psutil.Process().memory_info().rss - before) / (count * size)
+
+print(share_kept(1, 2**28), share_kept(16, 2**24))
+"""
+    command = python_command("-c", script, "eval", run, "--data", data, "--device", "cpu")
+    printed = subprocess.check_output(command, env=os.environ | child_environment(), text=True)
+    data_set, step = map(float, printed.splitlines()[-1].split())
+    assert data_set < 0.1 and step > 0.8

@@ -72,7 +72,7 @@ def build_parser() -> argparse.ArgumentParser:
 def run(args: argparse.Namespace) -> None:
     # Imported late, so that --help works without the [train] extra, and a missing one gets a message.
     from . import inference, reproduce, runs, training
-    from .machine import Machine, choose_device
+    from .machine import Machine, choose_device, reuse_memory
 
     if args.command == "export":
         runs.export(args.run, args.out)
@@ -84,6 +84,8 @@ def run(args: argparse.Namespace) -> None:
         torch.set_num_threads(args.threads)
     data_dir = args.data_dir or Path.home() / ".cache" / "soag"
     machine = Machine(choose_device(args.device), data_dir, args.compile, args.threads)
+    if machine.device.type == "cpu":
+        reuse_memory()
     if args.command == "train":
         training.train(given_options(args), args.out, args.resume, machine)
     elif args.command == "eval":

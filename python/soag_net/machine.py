@@ -11,6 +11,8 @@ import psutil  # type: ignore[import-untyped]
 import torch
 import torch.distributed as dist
 
+from soag_kernels.measure import keep_pages
+
 from .errors import SoagError
 
 T = TypeVar("T")
@@ -21,6 +23,12 @@ def host_memory() -> int:
     """Free bytes. psutil sees the host's, so a container's limit is read as well."""
     limits = [path.read_text().strip() for path in CONTAINER_LIMITS if path.exists()]
     return min([psutil.virtual_memory().available, *(int(limit) for limit in limits if limit.isdigit())])
+
+
+def reuse_memory() -> None:
+    """Spares each CPU training step thousands of page faults. Call it before the first tensor is made."""
+    os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")  # torch then asks Linux for huge pages, from 2 MiB.
+    keep_pages(below=32 * 2**20)  # glibc's highest threshold. Larger blocks, such as a data set, still go back.
 
 
 def choose_device(name: str | None) -> torch.device:
