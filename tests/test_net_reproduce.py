@@ -82,6 +82,13 @@ def test_parts_of_table1_add_up_and_report_the_last_epoch(data, tmp_path):
     assert "other images" in fails(*grid("table1", other, tmp_path, "--models", "se_resnet20"))
 
 
+def test_step_times_keep_their_ratios_when_the_machine_slows_down_within_a_round():
+    quiet, busy = [100, 110, 130], [150, 165, 195]
+    rounds = [quiet, quiet, [100, 110, 195], busy, busy]  # Plain medians would give 100, 110 and 195.
+    times = reproduce.typical_times(rounds)
+    assert [time / times[0] for time in times] == pytest.approx([1, 1.1, 1.3])
+
+
 def test_figure2_runs_two_at_a_time_and_plots_the_widths(data, tmp_path, monkeypatch):
     for name, value in child_environment().items():
         monkeypatch.setenv(name, value)

@@ -1,7 +1,6 @@
 """`soag reproduce`: runs what a grid still lacks, times its networks, and writes the report."""
 
 import json
-import statistics
 import subprocess
 import sys
 import time
@@ -11,6 +10,7 @@ from contextlib import ExitStack
 from dataclasses import asdict, replace
 from pathlib import Path
 
+import numpy as np
 import torch
 
 from . import runs
@@ -24,7 +24,7 @@ from .settings import GATE_OPTIONS, Options, data_name, flag, has_gate, require_
 from .trainer import Trainer
 from .training import train
 
-WARM_UP_STEPS, TIMED_STEPS = 3, 11
+WARM_UP_STEPS, TIMED_STEPS = 3, 41  # Rows differ by a few percent, and single steps by tens.
 
 
 def reproduce(
@@ -130,6 +130,13 @@ def _train_all(pending: dict[Path, Options], out: Path, jobs: int, machine: Mach
         return [failure for failure in outcomes if failure]
 
 
+def typical_times(rounds: Sequence[Sequence[float]]) -> list[float]:
+    """Each row's median over the rounds, after scaling every round to the median pace, so that drift cancels."""
+    times = np.array(rounds)
+    pace = np.median(times / np.median(times, axis=0), axis=1, keepdims=True)
+    return np.median(times / pace * np.median(pace), axis=0).tolist()
+
+
 def _time_steps(results: Results, machine: Machine) -> dict[str, object]:
     """Each row's median training step on random images. Rows take turns, so that a busy moment slows them alike."""
     print("\nTiming a training step of each network ...", flush=True)
@@ -139,13 +146,14 @@ def _time_steps(results: Results, machine: Machine) -> dict[str, object]:
         shape = (settings.batch_size, settings.image_size, settings.image_size, 3)
         x = normalise(torch.randint(256, shape, dtype=torch.uint8, device=machine.device))
         steps[row] = Trainer(settings, classes, machine), x, torch.randint(classes, shape[:1], device=machine.device)
-    seconds: dict[str, list[float]] = {row: [] for row in steps}
-    for _ in range(WARM_UP_STEPS + TIMED_STEPS):
-        for row, (trainer, x, labels) in steps.items():
-            start = time.perf_counter()
-            trainer.step(x, labels, lr=1e-3).item()
-            seconds[row].append(time.perf_counter() - start)
+
+    def milliseconds(trainer: Trainer, x: torch.Tensor, labels: torch.Tensor) -> float:
+        start = time.perf_counter()
+        trainer.step(x, labels, lr=1e-3).item()
+        return 1e3 * (time.perf_counter() - start)
+
+    rounds = [[milliseconds(*step) for step in steps.values()] for _ in range(WARM_UP_STEPS + TIMED_STEPS)]
     return {
         "method": f"the median of {TIMED_STEPS}, {'compiled' if machine.compile else 'eager'}, on {machine.describe()}",
-        "ms": {row: round(1e3 * statistics.median(times[WARM_UP_STEPS:]), 2) for row, times in seconds.items()},
+        "ms": {row: round(ms, 2) for row, ms in zip(steps, typical_times(rounds[WARM_UP_STEPS:]), strict=True)},
     }
