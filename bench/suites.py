@@ -1,5 +1,6 @@
 """What is measured: named suites of cases. Each case is one row of a table, and its rivals are the columns."""
 
+import inspect
 import random
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
@@ -7,12 +8,15 @@ from itertools import product
 from typing import Any
 
 from soag_kernels.measure import PAPER_STAGES
+from soag_net import soag_resnet
 
 from .routes import ROUTES
 
 RESNET50_STAGES = ((256, 56, 56), (512, 28, 28), (1024, 14, 14), (2048, 7, 7))
 PLAIN, FORMS = ("eager", "compiled"), ("moments", "streamed")
 RIVALS = (*PLAIN, "algebra")
+WHOLE = ("base", "eager", "fused")  # The rivals for a whole network.
+ON_GPU: dict[str, Any] = {"precision": "autocast", "channels_last": True}
 GRAPH = "+graph"  # After a rival's name: replayed from a CUDA graph.
 PASSES = {"copy": 2, "statistics": 1, "scale": 2, "scale_backward": 2, "input_gradient": 3}  # Reads and writes of x.
 LABELS = {
@@ -162,40 +166,38 @@ def routes() -> Iterator[Case]:
         yield Case(shape, ("eager", "fused"), kind="route", subject=route, rounds=15)
 
 
+def soag_net_case(subject: str, rivals: tuple[str, ...], **options: Any) -> Case:
+    """A step of a CIFAR network, as `soag_net` builds it by default."""
+    width = inspect.signature(soag_resnet).parameters["width"].default
+    return Case((128, 3, 32, 32), rivals, width, "network", subject, **options)
+
+
 def networks() -> Iterator[Case]:
-    for subject, shape in (
-        ("resnet20", (128, 3, 32, 32)),
-        ("resnet56", (128, 3, 32, 32)),
-        ("resnet50", (8, 3, 224, 224)),
-    ):
-        yield Case(shape, ("base", "eager", "fused"), kind="network", subject=subject, memory=True)
+    for subject in ("resnet20", "resnet56"):
+        yield soag_net_case(subject, WHOLE, memory=True)
+    yield Case((8, 3, 224, 224), WHOLE, kind="network", subject="resnet50", memory=True)
 
 
 def step() -> Iterator[Case]:
     """A difference of a few percent, so many rounds."""
     for last in (False, True):
-        yield Case((128, 3, 32, 32), ("base", "fused"), 512, "network", "resnet20", channels_last=last, rounds=61)
+        yield soag_net_case("resnet20", ("base", "fused"), channels_last=last, rounds=61)
 
 
 def compiled() -> Iterator[Case]:
-    yield Case((128, 3, 32, 32), ("fused", "fused_compiled"), kind="network", subject="resnet20", rounds=31)
+    yield soag_net_case("resnet20", ("fused", "fused_compiled"), rounds=31)
 
 
 def on_gpu(shape: tuple[int, ...], rivals: tuple[str, ...], **options: Any) -> Case:
-    return Case(shape, rivals, precision="autocast", channels_last=True, **options)
+    return Case(shape, rivals, **ON_GPU, **options)
 
 
 def gpu_suites() -> dict[str, list[Case]]:
     """In order of worth, as a slow machine may not reach the last."""
     both = (*RIVALS, "fused", "streamed")
-    whole = ("base", "eager", "fused")
     return {
         "gpu-paper": [on_gpu((128, *stage), (*both, *graphed(*both, "moments", "se"))) for stage in PAPER_STAGES],
-        "gpu-step": [
-            on_gpu(
-                (128, 3, 32, 32), whole + graphed(*whole), kind="network", subject="resnet20", rounds=15, memory=True
-            )
-        ],
+        "gpu-step": [soag_net_case("resnet20", WHOLE + graphed(*WHOLE), **ON_GPU, rounds=15, memory=True)],
         # 256 MiB each, which is twice the largest L2 cache. These passes do not depend on the width.
         "gpu-passes": [
             on_gpu((2**15 // channels, channels, 64, 64), graphed(*PASSES), kind="passes", width=16)

@@ -17,8 +17,10 @@ def test_parameter_counts():
     assert parameters(soag_net.resnet20(num_classes=10)) == 272_474
     assert parameters(soag_net.sort_resnet20()) == 272_474
     assert parameters(soag_net.se_resnet20()) == 272_474 + 3 * (49 + 162 + 580)
-    gates = sum(2 * 512 * (c + 1) + 256 * 513 + c * 257 for c in (16, 32, 64))
-    assert parameters(soag_net.soag_resnet20()) == 272_474 + gates
+    poster = sum(2 * 512 * (c + 1) + 256 * 513 + c * 257 for c in (16, 32, 64))
+    assert parameters(soag_net.soag_resnet20(width=512, norm_layer=None)) == 272_474 + poster
+    default = sum(2 * 256 * (c + 1) + 2 * 256 + 128 * 257 + c * 129 for c in (16, 32, 64))
+    assert parameters(soag_net.soag_resnet20()) == 272_474 + default
 
 
 @pytest.mark.parametrize("family", ["resnet", "se_resnet", "sort_resnet", "soag_resnet"])

@@ -105,12 +105,15 @@ def soag_resnet(
     depth: int,
     num_classes: int = 10,
     *,
-    width: int = 512,
-    norm_layer: type[nn.Module] | None = None,
+    width: int = 256,
+    norm_layer: type[nn.Module] | None = nn.BatchNorm1d,
     gate_bias: float | None = None,
     layer: Callable[..., nn.Module] = FusedSoAG,
 ) -> ResNet:
-    """SoAG-Net: a ResNet with one `layer` after each stage. `width`, `norm_layer` and `gate_bias` go to that layer."""
+    """SoAG-Net: a ResNet with one `layer` after each stage. `width`, `norm_layer` and `gate_bias` go to that layer.
+
+    The defaults did best on held-out CIFAR-100 images. `norm_layer=None` gives the form on the paper's poster.
+    """
 
     def attention(channels: int) -> nn.Module:
         return layer(channels, width, norm_layer=norm_layer, gate_bias=gate_bias)
