@@ -20,13 +20,14 @@ def check_number(name: str, value: float | None, above: float = -math.inf) -> No
         raise ValueError(f"{name} is {value}, expected a finite number above {above}")
 
 
-def build(name: str, factory: Callable[..., nn.Module], *arguments: int) -> nn.Module:
+def build(name: str, factory: Callable[..., nn.Module], place: dict[str, Any], *arguments: int) -> nn.Module:
     if isinstance(factory, nn.Module) or not callable(factory):
         raise TypeError(f"{name} is {factory!r}, expected a class or function that returns a module")
     module = factory(*arguments)
     if not isinstance(module, nn.Module):
         raise TypeError(f"{name} returned a {type(module).__name__}, expected a torch.nn.Module")
-    return module
+    # Even a `to` that changes nothing swaps fake parameters, which `FakeTensorMode` may refuse.
+    return module if place == {"device": None, "dtype": None} else module.to(**place)
 
 
 class SoAGBase(nn.Module):
@@ -71,9 +72,9 @@ class SoAGBase(nn.Module):
         place: dict[str, Any] = {"device": device, "dtype": dtype}
         self.proj_a = nn.Conv2d(self.channels, self.width, 1, bias=bias, **place)
         self.proj_b = nn.Conv2d(self.channels, self.width, 1, bias=bias, **place)
-        self.norm = nn.Identity() if norm_layer is None else build("norm_layer", norm_layer, self.width).to(**place)
+        self.norm = nn.Identity() if norm_layer is None else build("norm_layer", norm_layer, place, self.width)
         self.fc1 = nn.Linear(self.width, self.hidden, **place)
-        self.act = build("act_layer", act_layer).to(**place)
+        self.act = build("act_layer", act_layer, place)
         self.fc2 = nn.Linear(self.hidden, self.channels, **place)
         self._start_gate()
 
