@@ -20,6 +20,14 @@ from .routing import BackendName
 Gradients = tuple[Tensor | None, ...]
 
 
+def needs_gradient(*tensors: Tensor | None) -> bool:
+    if torch.is_grad_enabled():
+        for tensor in tensors:
+            if tensor is not None and tensor.requires_grad:
+                return True
+    return False
+
+
 def describe(*tensors: Tensor | None) -> list[tuple[object, ...]]:
     return [(tensor.shape, tensor.dtype, tensor.device) for tensor in tensors if tensor is not None]
 

@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from . import ops, passes, plain, routing
-from .autograd import Pool, Scale
+from .autograd import Pool, Scale, needs_gradient
 from .backend import Weights
 from .checks import check_operands, is_recorded
 from .routing import Route
@@ -17,7 +17,7 @@ def pool(route: Route | None, x: Tensor, weights: Weights, linked: bool = False)
     if route.backend == "reference":
         return (plain.pool(x, weights, route.form),)
     x = passes.dense(x)
-    if torch.is_grad_enabled() and (x.requires_grad or any(w is not None and w.requires_grad for w in weights)):
+    if needs_gradient(x, *weights):
         return Pool.apply(x, *weights, (weights, route.backend, route.form, linked and x.requires_grad))
     return passes.pool_forward(routing.kernels(route.backend), route.form, x, weights, False)[:1]
 

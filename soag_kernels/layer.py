@@ -7,14 +7,15 @@ from torch import Tensor, nn
 from torch.nn.modules import module as hooks
 
 from . import functional, passes, plain, routing, whole
-from .backend import Weights
+from .backend import Weights, precise
 from .base import SoAGBase
 from .checks import autocast_enabled, check_input, check_operands, is_recorded
 from .reference import SoAG
 from .routing import Route
 
 GATE = ("norm", "fc1", "act", "fc2")
-FORWARDS: dict[type[nn.Module], object] = {kind: kind.forward for kind in (nn.Conv2d, nn.Linear, nn.Identity, nn.ReLU)}
+NORMS = (nn.Identity, nn.BatchNorm1d, nn.LayerNorm)
+FORWARDS: dict[type[nn.Module], object] = {kind: kind.forward for kind in (nn.Conv2d, nn.Linear, nn.ReLU, *NORMS)}
 GLOBAL_HOOKS = (
     hooks._global_forward_pre_hooks,
     hooks._global_forward_hooks,
@@ -90,7 +91,12 @@ class FusedSoAG(SoAGBase):
 
         dense = passes.dense(x)
         if route.backend == "cpu" and (gate := self._stock_gate(x, weights)):
-            y = whole.layer(route.form, dense, weights, gate)
+            if type(norm := member(self, self._modules, "norm")) is nn.Identity:
+                y = whole.layer(route.form, dense, weights, gate)
+            else:
+                z, *links = functional.pool(route, dense, weights, linked=True)
+                with plain.autocast_off(z):
+                    y = whole.gate_and_scale(dense, norm(z), gate, links)
         else:
             z, *links = functional.pool(route, dense, weights, linked=True)
             logits = self._logits(z, x.dtype)
@@ -120,9 +126,9 @@ class FusedSoAG(SoAGBase):
         return weights
 
     def _stock_gate(self, x: Tensor, weights: Weights) -> whole.Gate | None:
-        """The gate's parameters, unless it must be called as modules."""
+        """The parameters of `fc1` and `fc2`, unless they must be called as modules."""
         norm, fc1, act, fc2 = [member(self, self._modules, name) for name in GATE]
-        if (type(norm), type(fc1), type(act), type(fc2)) != (nn.Identity, nn.Linear, nn.ReLU, nn.Linear):
+        if type(norm) not in NORMS or (type(fc1), type(act), type(fc2)) != (nn.Linear, nn.ReLU, nn.Linear):
             return None
         if not (is_stock(norm) and is_stock(fc1) and is_stock(act) and is_stock(fc2)):
             return None
@@ -130,6 +136,10 @@ class FusedSoAG(SoAGBase):
         dtype, device = torch.float32 if x.dtype != torch.float64 and autocast_enabled(x) else x.dtype, x.device
         for tensor in gate:
             if type(tensor) not in routing.ORDINARY or tensor.dtype != dtype or tensor.device != device:
+                return None
+        if type(norm) is not nn.Identity:  # The kernels need its output as an ordinary tensor, in the pool's type.
+            affine = [member(norm, norm._parameters, name) for name in ("weight", "bias")]
+            if dtype != precise(dtype) or routing.obstacle(*affine, *norm._buffers.values()):
                 return None
         width, hidden = weights.weight_a.shape[0], gate.weight1.shape[0]
         shapes = gate.weight1.shape, gate.bias1.shape, gate.weight2.shape, gate.bias2.shape

@@ -1,9 +1,10 @@
-"""The whole layer as one autograd node on a CPU, for a gate that is exactly Linear, ReLU, Linear.
+"""The gate in C++ on a CPU, where it is exactly Linear, ReLU, Linear. As modules it takes up to half of a layer's time.
 
-As modules, such a gate takes up to half of a layer's time there. Any other gate, and any gate on a GPU, is called as
-modules, between the two Functions of autograd.py.
+Without a norm, the whole layer is one autograd node. With one, a node for the gate and the scale follows autograd.py's
+`Pool` and the norm. Any other gate, and any gate on a GPU, is called as modules, between `Pool` and `Scale`.
 """
 
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -11,7 +12,7 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from . import passes, plain, routing
-from .autograd import Gradients, check_unchanged, describe, plain_gradients, recompute_pool
+from .autograd import Gradients, check_unchanged, describe, needs_gradient, plain_gradients, recompute_pool
 from .backend import Form, Weights
 
 
@@ -22,18 +23,25 @@ class Gate(NamedTuple):
     bias2: Tensor
 
 
-def forward_passes(form: Form, x: Tensor, weights: Weights, gate: Gate, keep: bool) -> tuple[Any, ...]:
-    """`y`, and then what backward needs beyond the inputs."""
+def gate_forward(x: Tensor, z: Tensor, gate: Gate) -> tuple[Tensor, Tensor, Tensor]:
+    """`y`, the hidden layer and the sigmoid."""
     cpu: Any = routing.kernels("cpu")
-    z, saved = passes.pool_forward(cpu, form, x, weights, keep)
     hidden = cpu.linear(z, gate.weight1, gate.bias1, True)
     y, sigmoid = cpu.scale(x, cpu.linear(hidden, gate.weight2, gate.bias2, False))
-    return y, saved, z, hidden, sigmoid
+    return y, hidden, sigmoid
 
 
-def in_plain_pytorch(form: Form, x: Tensor, weights: Weights, gate: Gate) -> Tensor:
-    z = recompute_pool(x, weights, form).to(gate.weight1.dtype)
-    return plain.scale(x, F.linear(F.linear(z, gate.weight1, gate.bias1).relu(), gate.weight2, gate.bias2))
+def gate_backward(x: Tensor, dy: Tensor, saved: Sequence[Tensor], needed: Sequence[bool]) -> tuple[Any, ...]:
+    """The gradients of `z` and of the gate's parameters. `x` and `dy` have one dense layout."""
+    cpu: Any = routing.kernels("cpu")
+    weight1, bias1, weight2, bias2, z, hidden, sigmoid = saved
+    dlogits = cpu.scale_backward(x, dy, sigmoid.contiguous())
+    dhidden, *second = cpu.linear_backward(hidden, weight2, bias2, True, dlogits, True in needed[2:])
+    return *cpu.linear_backward(z, weight1, bias1, False, dhidden, True in needed[:2]), *second
+
+
+def gate_in_plain_pytorch(x: Tensor, z: Tensor, *gate: Tensor) -> Tensor:
+    return plain.scale(x, F.linear(F.linear(z.to(gate[0].dtype), *gate[:2]).relu(), *gate[2:]))
 
 
 class Layer(torch.autograd.Function):
@@ -42,8 +50,9 @@ class Layer(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor, *arguments: Any) -> Tensor:
         form, weights, gate = arguments[8]  # The first eight are the same parameters, for autograd to see.
-        y, *kept = forward_passes(form, x, weights, gate, True)
-        tensors = x, *weights, *gate, *kept
+        z, saved = passes.pool_forward(routing.kernels("cpu"), form, x, weights, True)
+        y, *kept = gate_forward(x, z, gate)
+        tensors = x, *weights, *gate, z, *kept, saved
         ctx.save_for_backward(*tensors)
         ctx.choice, ctx.description = (form, passes.memory_format(x)), describe(*tensors)
         return y
@@ -54,29 +63,53 @@ class Layer(torch.autograd.Function):
         if routing.choose_backward(dy, *tensors) != "direct":
 
             def recompute(x: Tensor, *rest: Any) -> Tensor:
-                return in_plain_pytorch(form, x, Weights(*rest[:4]), Gate(*rest[4:]))
+                return gate_in_plain_pytorch(x, recompute_pool(x, Weights(*rest[:4]), form), *rest[4:])
 
             return *plain_gradients(ctx, recompute, tensors[:9], dy), None
 
         check_unchanged(ctx, *tensors)
-        cpu: Any = routing.kernels("cpu")
-        weight1, bias1, weight2, bias2, saved, z, hidden, sigmoid = tensors[5:]
-        x, dy, sigmoid = passes.laid_out(tensors[0], layout), passes.laid_out(dy, layout), sigmoid.contiguous()
-        dlogits = cpu.scale_backward(x, dy, sigmoid)
-        dhidden, *second = cpu.linear_backward(hidden, weight2, bias2, True, dlogits, True in needed[7:9])
-        dz, *first = cpu.linear_backward(z, weight1, bias1, False, dhidden, True in needed[5:7])
+        x, dy = passes.laid_out(tensors[0], layout), passes.laid_out(dy, layout)
+        dz, *dgate = gate_backward(x, dy, tensors[5:-1], needed[5:9])
         dx = grads = None
         if True in needed[:5]:
-            needs = needed[0], True in needed[1:5]
+            needs, weights, (sigmoid, saved) = (needed[0], True in needed[1:5]), Weights(*tensors[1:5]), tensors[-2:]
             dx, grads = passes.pool_backward(
-                cpu, form, layout, x, Weights(*tensors[1:5]), saved, dz, *needs, dy, sigmoid
+                routing.kernels("cpu"), form, layout, x, weights, saved, dz, *needs, dy, sigmoid.contiguous()
             )
-        return dx, *(grads or (None,) * 4), *first, *second, None
+        return dx, *(grads or (None,) * 4), *dgate, None
+
+
+class GateAndScale(torch.autograd.Function):
+    """`y` for a dense `x` and a normalised `z`. The pool's links follow the gate, and are used as `Scale` uses them."""
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, z: Tensor, *arguments: Tensor) -> Tensor:
+        gate = Gate(*arguments[:4])
+        y, *kept = gate_forward(x, z, gate)
+        tensors = x, *gate, z, *kept
+        ctx.save_for_backward(*tensors)
+        ctx.layout, ctx.links, ctx.description = passes.memory_format(x), len(arguments) - 4, describe(*tensors)
+        return y
+
+    @staticmethod
+    def backward(ctx: Any, *upstream: Tensor) -> Gradients:
+        (dy,), tensors = upstream, ctx.saved_tensors
+        x, *gate, z, _, sigmoid = tensors
+        if routing.choose_backward(dy, *tensors) != "direct":
+            return *plain_gradients(ctx, gate_in_plain_pytorch, (x, z, *gate), dy), *(None,) * ctx.links
+        check_unchanged(ctx, *tensors)
+        x, dy = passes.laid_out(x, ctx.layout), passes.laid_out(dy, ctx.layout)
+        gradients = gate_backward(x, dy, tensors[1:], ctx.needs_input_grad[2:6])
+        return None, *gradients, *(dy, sigmoid.contiguous())[: ctx.links]
 
 
 def layer(form: Form, x: Tensor, weights: Weights, gate: Gate) -> Tensor:
-    if torch.is_grad_enabled():
-        for tensor in (x, *weights, *gate):
-            if tensor is not None and tensor.requires_grad:
-                return Layer.apply(x, *weights, *gate, (form, weights, gate))
-    return forward_passes(form, x, weights, gate, False)[0]
+    if needs_gradient(x, *weights, *gate):
+        return Layer.apply(x, *weights, *gate, (form, weights, gate))
+    return gate_forward(x, passes.pool_forward(routing.kernels("cpu"), form, x, weights, False)[0], gate)[0]
+
+
+def gate_and_scale(x: Tensor, z: Tensor, gate: Gate, links: list[Tensor]) -> Tensor:
+    if needs_gradient(x, z, *gate):
+        return GateAndScale.apply(x, z, *gate, *links)
+    return gate_forward(x, z, gate)[0]

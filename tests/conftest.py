@@ -36,10 +36,17 @@ def threads(request):
     torch.set_num_threads(before)
 
 
-@pytest.fixture(params=[torch.nn.ReLU, torch.nn.SiLU], ids=["one node", "gate as modules"])
-def either_gate(request, monkeypatch):
-    """Runs a test on both eager routes of `dropin.small`: a stock gate joins the kernels' own autograd node."""
-    monkeypatch.setattr("dropin.DEFAULTS", {"act_layer": request.param})
+GATES = {
+    "one node": {"act_layer": torch.nn.ReLU},
+    "one node after a norm": {"act_layer": torch.nn.ReLU, "norm_layer": torch.nn.LayerNorm},
+    "gate as modules": {"act_layer": torch.nn.SiLU},
+}
+
+
+@pytest.fixture(params=GATES)
+def every_gate(request, monkeypatch):
+    """Runs a test on each eager route of `dropin.small`: a stock gate joins the kernels' own autograd node."""
+    monkeypatch.setattr("dropin.DEFAULTS", GATES[request.param])
 
 
 @pytest.fixture(autouse=True)

@@ -9,7 +9,7 @@ from torch import nn
 from soag_kernels import explain
 from soag_kernels.testing import assert_accurate, reference_of, relative_error
 
-pytestmark = [needs_extension, pytest.mark.usefixtures("either_gate")]
+pytestmark = [needs_extension, pytest.mark.usefixtures("every_gate")]
 HALVES = [torch.bfloat16, torch.float16]
 ROUTES = CPU[:2] + [target for target in PLAIN if target.device == "cpu"]
 

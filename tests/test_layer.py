@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 import torch
-from dropin import BOTH, NEITHER, call, check, image, kernel_calls, layouts, outcome, small, upstream
+from dropin import BOTH, FORWARD, NEITHER, call, check, image, kernel_calls, layouts, outcome, small, upstream
 from routes import CPU, FORMS, KERNELS, PLAIN, in_layout, needs_extension, over, same_order, sample
 from torch import nn
 
@@ -67,15 +67,37 @@ def test_both_layers_start_from_the_same_weights_and_load_each_others():
 
 
 @needs_extension
+@pytest.mark.parametrize("act_layer", [nn.ReLU, nn.PReLU])
 @pytest.mark.parametrize("training", [True, False])
-def test_other_norms_and_activations_work(training):
+def test_other_norms_and_activations_work(training, act_layer):
     def with_statistics(model, x):
         y = model(x)
         y.backward(upstream(y))
         return {"y": y, "variance": model.norm.running_var}
 
-    layer = small(bias=False, norm_layer=nn.BatchNorm1d, act_layer=nn.PReLU).train(training)
+    layer = small(bias=False, norm_layer=nn.BatchNorm1d, act_layer=act_layer).train(training)
     check(with_statistics, layer, sample((16, 6, 3, 3)))
+
+
+@needs_extension
+@pytest.mark.parametrize("norm_layer", [None, nn.BatchNorm1d, nn.LayerNorm])
+@pytest.mark.parametrize("autocast", [False, True])
+def test_a_stock_gate_runs_in_the_kernels_with_or_without_a_norm(norm_layer, autocast):
+    layer = small(norm_layer=norm_layer, act_layer=nn.ReLU)
+    with torch.autocast("cpu", enabled=autocast):
+        y = layer(image(dtype=torch.bfloat16 if autocast else torch.float32))
+    assert y.grad_fn.name() == ("GateAndScaleBackward" if norm_layer else "LayerBackward")
+
+
+@needs_extension
+def test_a_gradient_penalty_updates_the_norms_statistics_once():
+    def penalty(model, x):
+        y = model(x)
+        (dx,) = torch.autograd.grad(y, x, upstream(y), create_graph=True)
+        dx.square().sum().backward()
+        return {"dx of y": dx, "variance": model.norm.running_var}
+
+    check(penalty, small(bias=False, norm_layer=nn.BatchNorm1d, act_layer=nn.ReLU), sample((16, 6, 3, 3)))
 
 
 @needs_extension
@@ -286,3 +308,13 @@ def test_the_pool_takes_strided_and_tied_weights_in_either_shape(target, tied):
             baseline=as_drawn,
             kernels=NEITHER if target.backend == "reference" else BOTH,
         )
+
+
+@needs_extension
+@pytest.mark.parametrize("frozen", ["x", "x proj", "x proj norm", "x proj norm fc1", "proj norm fc", "fc2"])
+def test_parts_around_a_norm_may_be_frozen(frozen):
+    layer = small(norm_layer=nn.LayerNorm, act_layer=nn.ReLU)
+    for name, parameter in layer.named_parameters():
+        parameter.requires_grad_(not name.startswith(tuple(frozen.split())))
+    kernels = FORWARD if frozen.startswith("x proj") else BOTH
+    check(lambda model, x: model(x.detach() if "x" in frozen else x), layer, kernels=kernels)

@@ -18,7 +18,7 @@ from torch.utils.checkpoint import CheckpointPolicy, checkpoint, create_selectiv
 from soag_kernels import FusedSoAG, SoAG, explain
 from soag_kernels.testing import assert_accurate, reference_of
 
-pytestmark = [needs_extension, pytest.mark.usefixtures("either_gate")]
+pytestmark = [needs_extension, pytest.mark.usefixtures("every_gate")]
 
 
 def selective(policy):
@@ -199,7 +199,7 @@ def test_a_replaced_projection_may_return_another_type():
     layer, x = small(), image()
     for projection in (layer.proj_a, layer.proj_b):
         projection.register_forward_hook(lambda _, __, output: output.double())
-    layer.fc1.double(), layer.fc2.double()
+    layer.norm.double(), layer.fc1.double(), layer.fc2.double()
     y = layer(x)
     assert y.dtype == x.dtype
     torch.testing.assert_close(y, reference_of(layer, None)(x))
@@ -232,7 +232,7 @@ def test_a_loss_may_use_the_pooled_vector(with_output):
         seen = []
         model.norm.register_forward_hook(lambda _, __, z: seen.append(z))
         y = model(x)
-        return seen[0].square().sum() + (y if with_output else 0)
+        return (seen[0] - upstream(seen[0])).square().sum() + (y if with_output else 0)
 
     check(action)
 

@@ -14,7 +14,7 @@ from torch.utils.flop_counter import FlopCounterMode
 from soag_kernels import explain, use_backend
 from soag_kernels.testing import reference_of
 
-pytestmark = [needs_extension, pytest.mark.usefixtures("either_gate")]
+pytestmark = [needs_extension, pytest.mark.usefixtures("every_gate")]
 
 
 def per_sample_gradients(model, x):
@@ -173,7 +173,7 @@ class Watcher(TorchDispatchMode):
 def test_a_dispatch_mode_sees_the_kernels_as_operators(target, watched):
     watcher, layer = Watcher(), small()
     # The single node of a stock gate has no operator, so a mode that arrives only for backward sees plain PyTorch.
-    plain = watched == {"backward"} and isinstance(layer.act, torch.nn.ReLU)
+    plain = watched == {"backward"} and (type(layer.norm), type(layer.act)) == (torch.nn.Identity, torch.nn.ReLU)
 
     def action(model, x):
         with watcher if "forward" in watched else torch.enable_grad():
