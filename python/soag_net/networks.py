@@ -112,7 +112,7 @@ def soag_resnet(
 ) -> ResNet:
     """SoAG-Net: a ResNet with one `layer` after each stage. `width`, `norm_layer` and `gate_bias` go to that layer.
 
-    The defaults did best on held-out CIFAR-100 images. `norm_layer=None` gives the form on the paper's poster.
+    The defaults were chosen on held-out CIFAR-100 images. `width=512, norm_layer=None` is the poster's form.
     """
 
     def attention(channels: int) -> nn.Module:
