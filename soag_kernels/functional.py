@@ -25,7 +25,7 @@ def pool(route: Route | None, x: Tensor, weights: Weights, linked: bool = False)
 def scale(route: Route, x: Tensor, logits: Tensor, links: list[Tensor]) -> Tensor:
     """`x * (1 + sigmoid(logits))` in a kernel, for a dense `x`."""
     logits = logits.contiguous()
-    if torch.is_grad_enabled() and (links or logits.requires_grad):
+    if needs_gradient(logits, *links):
         return Scale.apply(x, logits, route.backend, *links)
     return routing.kernels(route.backend).scale(x, logits)[0]
 

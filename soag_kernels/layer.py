@@ -90,19 +90,19 @@ class FusedSoAG(SoAGBase):
             return plain.scale(x, self._logits(functional.pool(route, x, weights)[0], x.dtype))
 
         dense = passes.dense(x)
-        if route.backend == "cpu" and (gate := self._stock_gate(x, weights)):
-            if type(norm := member(self, self._modules, "norm")) is nn.Identity:
-                y = whole.layer(route.form, dense, weights, gate)
-            else:
-                z, *links = functional.pool(route, dense, weights, linked=True)
-                with plain.autocast_off(z):
-                    y = whole.gate_and_scale(dense, norm(z), gate, links)
+        gate = self._stock_gate(x, weights) if route.backend == "cpu" else None
+        if gate and type(member(self, self._modules, "norm")) is nn.Identity:
+            y = whole.layer(route.form, dense, weights, gate)
         else:
             z, *links = functional.pool(route, dense, weights, linked=True)
-            logits = self._logits(z, x.dtype)
-            if type(logits) is not Tensor or logits.shape != dense.shape[:2] or logits.device != dense.device:
-                return plain.scale(x, logits)  # A replaced gate may return anything that broadcasts.
-            y = functional.scale(route, dense, logits, links)
+            if gate:
+                with plain.autocast_off(z):
+                    y = whole.gate_and_scale(dense, self.norm(z), gate, links)
+            else:
+                logits = self._logits(z, x.dtype)
+                if type(logits) is not Tensor or logits.shape != dense.shape[:2] or logits.device != dense.device:
+                    return plain.scale(x, logits)  # A replaced gate may return anything that broadcasts.
+                y = functional.scale(route, dense, logits, links)
         if dense is x:
             return y
         like_x = torch.empty_like(x)

@@ -31,11 +31,13 @@ def gate_forward(x: Tensor, z: Tensor, gate: Gate) -> tuple[Tensor, Tensor, Tens
     return y, hidden, sigmoid
 
 
-def gate_backward(x: Tensor, dy: Tensor, saved: Sequence[Tensor], needed: Sequence[bool]) -> tuple[Any, ...]:
-    """The gradients of `z` and of the gate's parameters. `x` and `dy` have one dense layout."""
+def gate_backward(
+    x: Tensor, dy: Tensor, sigmoid: Tensor, saved: Sequence[Tensor], needed: Sequence[bool]
+) -> tuple[Any, ...]:
+    """The gradients of `z` and of the gate's parameters. `x` and `dy` have one dense layout, and `sigmoid` is dense."""
     cpu: Any = routing.kernels("cpu")
-    weight1, bias1, weight2, bias2, z, hidden, sigmoid = saved
-    dlogits = cpu.scale_backward(x, dy, sigmoid.contiguous())
+    weight1, bias1, weight2, bias2, z, hidden = saved
+    dlogits = cpu.scale_backward(x, dy, sigmoid)
     dhidden, *second = cpu.linear_backward(hidden, weight2, bias2, True, dlogits, True in needed[2:])
     return *cpu.linear_backward(z, weight1, bias1, False, dhidden, True in needed[:2]), *second
 
@@ -69,12 +71,13 @@ class Layer(torch.autograd.Function):
 
         check_unchanged(ctx, *tensors)
         x, dy = passes.laid_out(tensors[0], layout), passes.laid_out(dy, layout)
-        dz, *dgate = gate_backward(x, dy, tensors[5:-1], needed[5:9])
+        sigmoid, saved = tensors[-2].contiguous(), tensors[-1]
+        dz, *dgate = gate_backward(x, dy, sigmoid, tensors[5:-2], needed[5:9])
         dx = grads = None
         if True in needed[:5]:
-            needs, weights, (sigmoid, saved) = (needed[0], True in needed[1:5]), Weights(*tensors[1:5]), tensors[-2:]
+            needs, weights = (needed[0], True in needed[1:5]), Weights(*tensors[1:5])
             dx, grads = passes.pool_backward(
-                routing.kernels("cpu"), form, layout, x, weights, saved, dz, *needs, dy, sigmoid.contiguous()
+                routing.kernels("cpu"), form, layout, x, weights, saved, dz, *needs, dy, sigmoid
             )
         return dx, *(grads or (None,) * 4), *dgate, None
 
@@ -98,9 +101,9 @@ class GateAndScale(torch.autograd.Function):
         if routing.choose_backward(dy, *tensors) != "direct":
             return *plain_gradients(ctx, gate_in_plain_pytorch, (x, z, *gate), dy), *(None,) * ctx.links
         check_unchanged(ctx, *tensors)
-        x, dy = passes.laid_out(x, ctx.layout), passes.laid_out(dy, ctx.layout)
-        gradients = gate_backward(x, dy, tensors[1:], ctx.needs_input_grad[2:6])
-        return None, *gradients, *(dy, sigmoid.contiguous())[: ctx.links]
+        x, dy, sigmoid = passes.laid_out(x, ctx.layout), passes.laid_out(dy, ctx.layout), sigmoid.contiguous()
+        gradients = gate_backward(x, dy, sigmoid, tensors[1:-1], ctx.needs_input_grad[2:6])
+        return None, *gradients, *(dy, sigmoid)[: ctx.links]
 
 
 def layer(form: Form, x: Tensor, weights: Weights, gate: Gate) -> Tensor:
