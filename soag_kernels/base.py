@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 from torch import nn
+from torch._subclasses.fake_tensor import FakeTensor
 
 from .checks import FLOAT_TYPES, check_size
 
@@ -26,8 +27,15 @@ def build(name: str, factory: Callable[..., nn.Module], place: dict[str, Any], *
     module = factory(*arguments)
     if not isinstance(module, nn.Module):
         raise TypeError(f"{name} returned a {type(module).__name__}, expected a torch.nn.Module")
-    # Even a `to` that changes nothing swaps fake parameters, which `FakeTensorMode` may refuse.
-    return module if place == {"device": None, "dtype": None} else module.to(**place)
+    if not any(isinstance(parameter, FakeTensor) for parameter in module.parameters()):
+        return module.to(**place)
+    # `Module.to` swaps fake parameters in place, which fails while `FakeTensorMode` holds weak references to them.
+    for part in module.modules():
+        for key, parameter in part.named_parameters(recurse=False):
+            setattr(part, key, nn.Parameter(parameter.to(**place), parameter.requires_grad))
+        for key, buffer in part.named_buffers(recurse=False):
+            setattr(part, key, buffer.to(**place) if buffer.is_floating_point() else buffer.to(device=place["device"]))
+    return module
 
 
 class SoAGBase(nn.Module):

@@ -10,6 +10,7 @@ import torch
 from dropin import BOTH, FORWARD, NEITHER, call, check, image, kernel_calls, layouts, outcome, small, upstream
 from routes import CPU, FORMS, KERNELS, PLAIN, in_layout, needs_extension, over, same_order, sample
 from torch import nn
+from torch._subclasses.fake_tensor import FakeTensorMode
 
 import soag_kernels
 from soag_kernels import FusedSoAG, SoAG, explain, routing, second_order_pool, use_backend
@@ -98,6 +99,22 @@ def test_a_gradient_penalty_updates_the_norms_statistics_once():
         return {"dx of y": dx, "variance": model.norm.running_var}
 
     check(penalty, small(bias=False, norm_layer=nn.BatchNorm1d, act_layer=nn.ReLU), sample((16, 6, 3, 3)))
+
+
+@pytest.mark.parametrize("norm", [nn.BatchNorm1d, lambda width: nn.Sequential(nn.GroupNorm(2, width))])
+@pytest.mark.parametrize("device", [None, "cpu", "meta"])
+@pytest.mark.parametrize("dtype", [None, torch.bfloat16])
+def test_a_fake_layer_is_built_as_a_real_one_is(norm, device, dtype):
+    def state():
+        layer = FusedSoAG(6, 20, norm_layer=norm, act_layer=nn.PReLU, device=device, dtype=dtype)
+        return {
+            key: (v.shape, v.dtype, v.device, v.requires_grad) for key, v in layer.state_dict(keep_vars=True).items()
+        }
+
+    FakeTensorMode.cache_clear()  # Only a result that is not from its cache is weakly referenced.
+    with FakeTensorMode():
+        fake = state()
+    assert fake == state()
 
 
 @needs_extension
