@@ -147,13 +147,13 @@ class Scale(torch.autograd.Function):
 
 
 def save_for_operator(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> None:
-    save_pool(ctx, inputs[:5], output[1], *inputs[5:])
+    save_pool(ctx, inputs[:5], output[1], *inputs[5:7])
     ctx.mark_non_differentiable(output[1])
 
 
 torch.library.register_autograd(
     "soag::pool_forward",
-    lambda ctx, dz, _: (*pool_gradients(ctx, dz), None, None),
+    lambda ctx, dz, _: (*pool_gradients(ctx, dz), None, None, None),
     setup_context=save_for_operator,
     lib=ops.library,
 )

@@ -18,14 +18,14 @@ from .backend import Backend, Form, Weights, precise
 from .checks import FLOAT_TYPES, check_buffer, check_choice, check_operands
 from .routing import BackendName
 
-# The compiler's disk cache knows a graph by its operators and their arguments, but holds what `soag::pool` became.
-# This argument changes with the installed code, so that no other build's route or buffer sizes are reused.
+# The compiler's disk caches know a graph by its operators and their arguments, but hold the route that `soag::pool`
+# took and the sizes that `soag::pool_forward` gave. Both take this number, which changes with the installed code.
 BUILD = sum(zlib.crc32(path.read_bytes()) for path in Path(__file__).parent.rglob("*") if path.suffix in (".py", ".so"))
 OPERANDS = "Tensor x, Tensor weight_a, Tensor weight_b, Tensor? bias_a, Tensor? bias_b"
 library = torch.library.Library("soag", "DEF")
 for schema in (
     f"pool({OPERANDS}, str? backend, str? form, int build) -> Tensor",
-    f"pool_forward({OPERANDS}, str backend, str form) -> (Tensor, Tensor)",
+    f"pool_forward({OPERANDS}, str backend, str form, int build=0) -> (Tensor, Tensor)",
     f"pool_backward({OPERANDS}, str backend, str form, MemoryFormat layout, Tensor saved, Tensor dz, "
     "bool need_input, bool need_weights) -> Tensor[]",
 ):
@@ -48,11 +48,11 @@ def pool(x: Tensor, *arguments: Any) -> Tensor:
     if route.backend == "reference":
         return plain.pool(x, weights, route.form)
     teach_flop_counters()
-    return torch.ops.soag.pool_forward(x, *weights, route.backend, route.form)[0]
+    return torch.ops.soag.pool_forward(x, *weights, route.backend, route.form, BUILD)[0]
 
 
 def pool_forward(x: Tensor, *arguments: Any) -> tuple[Tensor, Tensor | None]:
-    weights, (backend, form) = Weights(*arguments[:4]), arguments[4:]
+    weights, (backend, form) = Weights(*arguments[:4]), arguments[4:6]
     kernels = checked(x, weights, backend, form)
     if x.shape[0] == 0:  # A batch whose size depends on data is not known to be empty until now.
         return fake_pool_forward(x, *arguments)
@@ -62,7 +62,7 @@ def pool_forward(x: Tensor, *arguments: Any) -> tuple[Tensor, Tensor | None]:
 
 def fake_pool_forward(x: Tensor, *arguments: Any) -> tuple[Tensor, Tensor]:
     """Also runs when any one tensor is on `meta`, so it checks as much as the real operator."""
-    weights, (backend, form) = Weights(*arguments[:4]), arguments[4:]
+    weights, (backend, form) = Weights(*arguments[:4]), arguments[4:6]
     width = weights.weight_a.shape[0]
     shape, dtype = checked(x, weights, backend, form).saved_spec(x, width, form)
     return x.new_empty((x.shape[0], width), dtype=precise(x.dtype)), x.new_empty(shape, dtype=dtype)

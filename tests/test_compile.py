@@ -5,7 +5,7 @@ import torch
 from dropin import BOTH, FORWARD, NEITHER, call, check, image, large_enough_for_moments, layouts, small, upstream
 from routes import CPU, KERNELS, PLAIN, needs_extension, over, same_order, sample
 from torch import nn
-from torch._dynamo.testing import CompileCounterWithBackend
+from torch._dynamo.testing import AotEagerAndRecordGraphs, CompileCounterWithBackend
 from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.utils.checkpoint import checkpoint
 
@@ -39,6 +39,19 @@ def test_inductor_runs_the_kernels_in_a_network(target):
     model = nn.Sequential(nn.Conv2d(6, 6, 3), small(), nn.Conv2d(6, 2, 1))
     with target.forced():
         check(compiled(backend="inductor"), model, image(channels_last=target.form == "moments"), baseline=call)
+
+
+def test_another_build_shares_no_graph_that_the_compiler_caches(monkeypatch):
+    def graphs():
+        torch.compiler.reset()
+        recorder = AotEagerAndRecordGraphs()
+        compiled(backend=recorder)(small(), image())
+        return {graph.code for graph in recorder.graphs + recorder.fw_graphs}
+
+    ours = graphs()
+    assert len(ours) == 2 and graphs() == ours
+    monkeypatch.setattr(ops, "BUILD", ops.BUILD + 1)
+    assert not graphs() & ours
 
 
 @over(CPU[:2])
