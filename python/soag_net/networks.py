@@ -30,7 +30,7 @@ class Block(nn.Module):
         self.shortcut = nn.Identity() if same_shape else _conv_bn(in_channels, channels, 1, stride)
 
     def merge(self, x: Tensor, residual: Tensor) -> Tensor:
-        return x + residual
+        return residual.add_(x)  # BatchNorm keeps its input for the backward pass, not its output.
 
     def forward(self, x: Tensor) -> Tensor:
         return self.merge(self.shortcut(x), self.residual(x)).relu_()
