@@ -4,7 +4,7 @@ import shutil
 from pathlib import Path
 
 import pytest
-from net_helpers import succeeds
+from net_helpers import checkpoint, metrics, succeeds, write_classes
 
 ROOT = Path(__file__).parent.parent
 PAGE = (ROOT / "docs" / "results.md").read_text(encoding="utf-8")
@@ -18,6 +18,19 @@ def test_the_page_has_each_grids_command_and_table(grid, tmp_path, monkeypatch):
     shutil.copytree(ROOT / folder, tmp_path / folder)
     monkeypatch.chdir(tmp_path)
     (command,) = (command for command in COMMANDS if folder in command)
+    row = min(path.parent.name for path in Path(folder).glob("*/*/seed0") if (path / "run.json").exists())
     # With only a finished row asked for, nothing is trained, but every stored run's settings are checked.
-    printed = succeeds(*command[1:], "--models", "resnet20", "--seeds", 0, "--skip", "timing", "--device", "cpu")
+    printed = succeeds(*command[1:], "--models", row, "--seeds", 0, "--skip", "timing", "--device", "cpu")
     assert "\n".join(line for line in printed.splitlines() if line.startswith("|")) in PAGE
+
+
+def test_the_stored_weights_are_the_long_runs_and_still_open(tmp_path):
+    weights, run = (
+        ROOT / "python/results" / name for name in ("soag_resnet20-cifar100", "long/cifar100/soag_resnet20/seed0")
+    )
+    stored = checkpoint(weights)
+    assert stored["metrics"] == metrics(run) and "resume" not in stored
+    write_classes(tmp_path, 1)
+    image = next(tmp_path.rglob("*.png"))
+    guess = succeeds("predict", weights, image, "--top", 1, "--device", "cpu").split()[-2]
+    assert guess in stored["classes"]
