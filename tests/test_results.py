@@ -3,8 +3,10 @@
 import shutil
 from pathlib import Path
 
+import numpy as np
 import pytest
-from net_helpers import checkpoint, metrics, succeeds, write_classes
+from net_helpers import checkpoint, metrics, succeeds
+from PIL import Image
 
 ROOT = Path(__file__).parent.parent
 PAGE = (ROOT / "docs" / "results.md").read_text(encoding="utf-8")
@@ -24,13 +26,15 @@ def test_the_page_has_each_grids_command_and_table(grid, tmp_path, monkeypatch):
     assert "\n".join(line for line in printed.splitlines() if line.startswith("|")) in PAGE
 
 
-def test_the_stored_weights_are_the_long_runs_and_still_open(tmp_path):
+def test_the_stored_weights_are_the_long_runs_and_still_predict_the_same(tmp_path):
     weights, run = (
         ROOT / "python/results" / name for name in ("soag_resnet20-cifar100", "long/cifar100/soag_resnet20/seed0")
     )
     stored = checkpoint(weights)
     assert stored["metrics"] == metrics(run) and "resume" not in stored
-    write_classes(tmp_path, 1)
-    image = next(tmp_path.rglob("*.png"))
-    guess = succeeds("predict", weights, image, "--top", 1, "--device", "cpu").split()[-2]
-    assert guess in stored["classes"]
+    rows, columns = np.mgrid[:32, :32]
+    disc = np.where((np.hypot(rows - 16, columns - 16) < 12)[..., None], (255, 140, 0), 255)
+    Image.fromarray(disc.astype(np.uint8)).save(tmp_path / "disc.png")
+    *_, guess, chance = succeeds("predict", weights, tmp_path / "disc.png", "--top", 1, "--device", "cpu").split()
+    # The reference layers give this in float64.
+    assert guess == "orange" and float(chance.rstrip("%")) == pytest.approx(66.3, abs=0.11)
