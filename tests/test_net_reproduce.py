@@ -1,11 +1,13 @@
 import json
 import shutil
+from unittest import mock
 
 import pytest
 from net_helpers import SMALL, checkpoint, child_environment, fails, metrics, succeeds, write_set
 
 from soag_net import reproduce
 from soag_net.experiments import EXPERIMENTS, row_options
+from soag_net.machine import Machine
 from soag_net.settings import resolve
 
 
@@ -80,6 +82,19 @@ def test_parts_of_table1_add_up_and_report_the_last_epoch(data, tmp_path):
     )
     other = write_set(tmp_path / "other/cifar100", seed=5)
     assert "other images" in fails(*grid("table1", other, tmp_path, "--models", "se_resnet20"))
+
+
+@pytest.mark.parametrize(("suits", "flags"), [("fp32", []), ("bf16", ["--precision", "fp32"])])
+def test_rows_trained_on_other_machines_are_timed_in_one_precision(data, tmp_path, monkeypatch, suits, flags):
+    for row, precision in {"resnet20": "bf16", "se_resnet20": "fp32", "resnet20,precision=bf16": "fp32"}.items():
+        monkeypatch.setattr(Machine, "precision", precision)
+        succeeds(*grid("table1", data, tmp_path, "--models", row, "--skip", "timing"))
+    monkeypatch.setattr(Machine, "precision", suits)
+    with mock.patch.object(reproduce, "Trainer", wraps=reproduce.Trainer) as built:
+        printed = succeeds(*grid("table1", data, tmp_path, "--skip", "training", *flags))
+    timed = [(call.args[0].model, call.args[0].precision) for call in built.call_args_list]
+    assert timed == [("resnet20", "fp32"), ("resnet20", "bf16"), ("se_resnet20", "fp32")]
+    assert "eager, in fp32, on the CPU" in printed
 
 
 def test_step_times_keep_their_ratios_when_the_machine_slows_down_within_a_round():

@@ -61,7 +61,8 @@ def reproduce(
             if record.finished:
                 results.setdefault(folder.parents[1].name, {}).setdefault(folder.parent.name, []).append(record)
         if results and "timing" not in skip:
-            runs.write_atomically(out / STEP_TIMES, (json.dumps(_time_steps(results, machine)) + "\n").encode())
+            timing = _time_steps(results, shared.get("precision", machine.precision), machine)
+            runs.write_atomically(out / STEP_TIMES, (json.dumps(timing) + "\n").encode())
         write_report(name, [data_name(source) for source in data], rows, results, out)
     if failures:
         raise SoagError("these runs failed, and are left out of the report:\n" + "\n".join(failures))
@@ -137,12 +138,14 @@ def typical_times(rounds: Sequence[Sequence[float]]) -> list[float]:
     return np.median(times / pace * np.median(pace), axis=0).tolist()
 
 
-def _time_steps(results: Results, machine: Machine) -> dict[str, object]:
+def _time_steps(results: Results, precision: str, machine: Machine) -> dict[str, object]:
     """Each row's median training step on random images. Rows take turns, so that a busy moment slows them alike."""
     print("\nTiming a training step of each network ...", flush=True)
     steps = {}
     for row, (record, *_) in {row: records for rows in results.values() for row, records in rows.items()}.items():
-        settings, classes = record.settings, len(record.summary["classes"])
+        # A stored precision suited the machine that trained the run, and the rows may come from several machines.
+        settings = replace(record.settings, precision=row_options(row, {"precision": precision})["precision"])
+        classes = len(record.summary["classes"])
         shape = (settings.batch_size, settings.image_size, settings.image_size, 3)
         x = normalise(torch.randint(256, shape, dtype=torch.uint8, device=machine.device))
         steps[row] = Trainer(settings, classes, machine), x, torch.randint(classes, shape[:1], device=machine.device)
@@ -153,7 +156,8 @@ def _time_steps(results: Results, machine: Machine) -> dict[str, object]:
         return 1e3 * (time.perf_counter() - start)
 
     rounds = [[milliseconds(*step) for step in steps.values()] for _ in range(WARM_UP_STEPS + TIMED_STEPS)]
+    mode = "compiled" if machine.compile else "eager"
     return {
-        "method": f"the median of {TIMED_STEPS}, {'compiled' if machine.compile else 'eager'}, on {machine.describe()}",
+        "method": f"the median of {TIMED_STEPS}, {mode}, in {precision}, on {machine.describe()}",
         "ms": {row: round(ms, 2) for row, ms in zip(steps, typical_times(rounds[WARM_UP_STEPS:]), strict=True)},
     }
