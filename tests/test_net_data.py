@@ -21,6 +21,14 @@ PIXELS = np.random.default_rng(0).integers(256, size=(8, 8, 3), dtype=np.uint8)
 GREY = PIXELS[:, :, :1].repeat(3, 2)
 
 
+def with_palette(pixels):
+    """Keeps every colour, which Pillow's quantisers do not promise."""
+    colours, indices = np.unique(pixels.reshape(-1, 3), axis=0, return_inverse=True)
+    image = Image.fromarray(indices.reshape(pixels.shape[:2]).astype(np.uint8))
+    image.putpalette(colours.tobytes())
+    return image
+
+
 def load(folder, **options):
     return load_data(str(folder), settings(**options), CPU)
 
@@ -29,7 +37,7 @@ def load(folder, **options):
     ("name", "image", "want"),
     [
         ("rgba.png", Image.fromarray(PIXELS).convert("RGBA"), PIXELS),
-        ("palette.png", Image.fromarray(PIXELS).quantize(256), PIXELS),
+        ("palette.png", with_palette(PIXELS), PIXELS),
         ("cmyk.tif", Image.fromarray(PIXELS).convert("CMYK"), PIXELS),
         ("grey.png", Image.fromarray(GREY[:, :, 0]), GREY),
         ("grey16.png", Image.fromarray(GREY[:, :, 0].astype(np.uint16) * 257), GREY),
