@@ -1,11 +1,14 @@
 """The CIFAR ResNets of the SoAG paper: plain, with squeeze-and-excitation, with SORT, and with SoAG."""
 
 from collections.abc import Callable
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from soag_kernels import FusedSoAG, SoAG
+
+from .heads import HEADS, product_of_means
 
 DEPTHS = (20, 32, 44, 56, 110)
 STAGE_CHANNELS = (16, 32, 64)
@@ -61,14 +64,16 @@ class FirstOrderSoAG(SoAG):
     def forward(self, x: Tensor) -> Tensor:
         # The gate keeps its parameters' type under autocast, as FusedSoAG's does, so that only z differs.
         with torch.autocast(x.device.type, enabled=False):
-            mean = x.mean((2, 3), keepdim=True, dtype=self.fc1.weight.dtype)
-            z = (self.proj_a(mean) * self.proj_b(mean)).flatten(1)
+            z = product_of_means(self.proj_a, self.proj_b, x)
             scale = 1 + self.fc2(self.act(self.fc1(self.norm(z)))).sigmoid()
         return x * scale.to(x.dtype)[:, :, None, None]
 
 
 class ResNet(nn.Module):
-    """Three stages of (depth − 2) / 6 blocks, each followed by `attention(channels)`, then a pooled classifier."""
+    """Three stages of (depth − 2) / 6 blocks, each followed by `attention(channels)`, then a pooled classifier.
+
+    `head` replaces the average over pixels: "second-order", or one of its controls, "first-order" and "conv".
+    """
 
     def __init__(
         self,
@@ -77,28 +82,43 @@ class ResNet(nn.Module):
         *,
         block: type[Block] = Block,
         attention: Callable[[int], nn.Module] = nn.Identity,
+        head: str | None = None,
+        head_width: int = 1024,
+        head_norm: type[nn.Module] | None = nn.BatchNorm1d,
+        dropout: float = 0.0,
+        last_channels: int = STAGE_CHANNELS[-1],
     ) -> None:
         super().__init__()
         if depth < 8 or (depth - 2) % 6:
             raise ValueError(f"depth is {depth}, expected 6n + 2, such as one of {DEPTHS}")
         if num_classes < 1:
             raise ValueError(f"num_classes is {num_classes}, expected at least 1")
-        in_channels = STAGE_CHANNELS[0]
+        if head is not None and head not in HEADS:
+            raise ValueError(f"head is {head!r}, expected None or one of {', '.join(map(repr, HEADS))}")
+        stage_channels = (*STAGE_CHANNELS[:-1], last_channels)
+        in_channels = stage_channels[0]
         self.stem = nn.Sequential(_conv_bn(3, in_channels, 3), nn.ReLU(inplace=True))
         self.stages = nn.ModuleList()
-        for channels in STAGE_CHANNELS:
-            first = block(in_channels, channels, channels // in_channels)
+        for channels, stride in zip(stage_channels, (1, 2, 2), strict=True):
+            first = block(in_channels, channels, stride)
             self.stages.append(nn.Sequential(first, *(block(channels, channels, 1) for _ in range((depth - 8) // 6))))
             in_channels = channels
-        self.classifier = nn.Linear(in_channels, num_classes)
+        self.classifier = nn.Linear(head_width if head else in_channels, num_classes)
         # Built last, so that one seed gives the plain and the SoAG networks the same backbone.
-        self.attention = nn.ModuleList(attention(channels) for channels in STAGE_CHANNELS)
+        self.attention = nn.ModuleList(attention(channels) for channels in stage_channels)
+        self.head = HEADS[head](in_channels, head_width, norm_layer=head_norm) if head else None
+        self.dropout = nn.Dropout(dropout)
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        if not hasattr(self, "dropout"):  # Pickled in format 1.
+            self.head, self.dropout = None, nn.Dropout(0.0)
 
     def forward(self, x: Tensor) -> Tensor:
         x = self.stem(x)
         for stage, attention in zip(self.stages, self.attention, strict=True):
             x = attention(stage(x))
-        return self.classifier(x.mean((2, 3)))
+        return self.classifier(self.dropout(x.mean((2, 3)) if self.head is None else self.head(x)))
 
 
 def soag_resnet(
@@ -109,8 +129,10 @@ def soag_resnet(
     norm_layer: type[nn.Module] | None = nn.BatchNorm1d,
     gate_bias: float | None = None,
     layer: Callable[..., nn.Module] = FusedSoAG,
+    **options: Any,
 ) -> ResNet:
     """SoAG-Net: a ResNet with one `layer` after each stage. `width`, `norm_layer` and `gate_bias` go to that layer.
+    Other options, such as `head`, go to `ResNet`.
 
     The defaults were chosen on held-out CIFAR-100 images. `width=512, norm_layer=None` is the poster's form.
     """
@@ -118,4 +140,4 @@ def soag_resnet(
     def attention(channels: int) -> nn.Module:
         return layer(channels, width, norm_layer=norm_layer, gate_bias=gate_bias)
 
-    return ResNet(depth, num_classes, attention=attention)
+    return ResNet(depth, num_classes, attention=attention, **options)

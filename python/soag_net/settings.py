@@ -14,10 +14,12 @@ from soag_kernels import FusedSoAG, SoAG
 
 from . import MODELS, FirstOrderSoAG, ResNet, soag_resnet
 from .errors import SoagError
+from .heads import HEADS, RootNorm
 
 Options = dict[str, Any]  # The settings that a user gave, by field name. Here `data` is a name or a whole path.
 
 NORMS: dict[str, type[nn.Module] | None] = {"none": None, "batch": nn.BatchNorm1d, "layer": nn.LayerNorm}
+HEAD_NORMS = NORMS | {"root": RootNorm}
 LAYERS = {"fused": FusedSoAG, "reference": SoAG, "first-order": FirstOrderSoAG}
 GATE_OPTIONS = ("width", "gate_norm", "gate_bias", "gate_weight_decay", "layer")
 WORDS_FOR_NONE = {"gate_bias": "none", "gate_weight_decay": "same"}
@@ -74,16 +76,29 @@ class Settings:
     gate_bias: float | None
     gate_weight_decay: float | None = None  # None: the same as weight_decay.
     layer: str = "fused"
+    head: str = "none"
+    head_width: int = 1024
+    head_norm: str = "batch"
+    dropout: float = 0.0
+    last_channels: int = 64
 
     def build(self, num_classes: int) -> ResNet:
+        options: Options = {
+            "head": None if self.head == "none" else self.head,
+            "head_width": self.head_width,
+            "head_norm": HEAD_NORMS[self.head_norm],
+            "dropout": self.dropout,
+            "last_channels": self.last_channels,
+        }
         if not has_gate(self.model):
-            return MODELS[self.model](num_classes)
+            return MODELS[self.model](num_classes, **options)
         return MODELS[self.model](
             num_classes,
             width=self.width,
             norm_layer=NORMS[self.gate_norm],
             gate_bias=self.gate_bias,
             layer=LAYERS[self.layer],
+            **options,
         )
 
 
@@ -191,6 +206,13 @@ def add_options(parser: argparse.ArgumentParser) -> None:
         help="weight decay of the SoAG layers",
     )
     add("--layer", choices=LAYERS, help="reference: plain PyTorch; first-order: a control without the covariance term")
+
+    add = parser.add_argument_group("classifier", argument_default=argparse.SUPPRESS).add_argument
+    add("--head", choices=["none", *HEADS], help="what replaces average pooling; first-order and conv are controls")
+    add("--head-width", type=bounded(int, 1, 65_536), metavar="N", help="the number of features that the head gives")
+    add("--head-norm", choices=HEAD_NORMS, help="the norm on those features; root: a signed square root, then batch")
+    add("--dropout", type=bounded(float, 0, 0.99), metavar="X", help="the share of the classifier's inputs to drop")
+    add("--last-channels", type=bounded(int, 1, 4096), metavar="N", help="the last stage's channels (default: 64)")
 
 
 def given_options(args: argparse.Namespace) -> Options:

@@ -1,0 +1,36 @@
+"""What a network can put between its last stage and its classifier, in place of the average over pixels."""
+
+import torch
+from torch import Tensor, nn
+
+from soag_kernels import SecondOrderPool
+
+
+class FirstOrderPool(SecondOrderPool):
+    """A control: the head without the covariance term, so z = (A μ + a) ⊙ (B μ + b). Its parameters are the same."""
+
+    def forward(self, x: Tensor) -> Tensor:
+        return self.norm(product_of_means(self.proj_a, self.proj_b, x))
+
+
+def product_of_means(proj_a: nn.Conv2d, proj_b: nn.Conv2d, x: Tensor) -> Tensor:
+    """In the parameters' type under autocast, as the kernels' `z` is, so that only the covariance differs."""
+    with torch.autocast(x.device.type, enabled=False):
+        mean = x.mean((2, 3), keepdim=True, dtype=proj_a.weight.dtype)
+        return (proj_a(mean) * proj_b(mean)).flatten(1)
+
+
+class RootNorm(nn.BatchNorm1d):
+    """BatchNorm after the signed square root of bilinear pooling, softened so that its gradient at zero is finite."""
+
+    def forward(self, z: Tensor) -> Tensor:
+        return super().forward(z * (z.abs() + 1e-2).rsqrt())
+
+
+def conv_head(channels: int, width: int, norm_layer: object = None) -> nn.Module:
+    """A control: the usual way to widen a classifier's input. It has its own norm, before the ReLU."""
+    conv = nn.Conv2d(channels, width, 1, bias=False)
+    return nn.Sequential(conv, nn.BatchNorm2d(width), nn.ReLU(inplace=True), nn.AdaptiveAvgPool2d(1), nn.Flatten())
+
+
+HEADS = {"second-order": SecondOrderPool, "first-order": FirstOrderPool, "conv": conv_head}
