@@ -8,12 +8,12 @@ from functools import cache, partial
 from typing import Any
 
 import torch
+from soag_kernels.backend import Form, Weights
 from torch import Tensor, nn
 from torch.nn import functional as F
 
 import soag_net
 from soag_kernels import FusedSoAG, explain, routing, use_backend
-from soag_kernels.backend import Form, Weights
 from soag_kernels.measure import exact_results, problem, saved_bytes
 from soag_kernels.reference import per_channel
 from soag_kernels.testing import assert_accurate, errors, reference_of

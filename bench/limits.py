@@ -3,9 +3,9 @@
 import math
 
 import torch
+from soag_kernels.ops import flops
 
 from soag_kernels import SoAG
-from soag_kernels.ops import flops
 
 from .results import Results, Row
 from .suites import Case

@@ -28,12 +28,12 @@ if not ON_GPU:
     os.environ["TRITON_INTERPRET"] = "1"
 
 import triton.testing  # noqa: E402
-
-from soag_kernels import triton_backend as passes  # noqa: E402
 from soag_kernels.backend import Weights  # noqa: E402
-from soag_kernels.testing import LIMITS, relative_error  # noqa: E402
 from soag_kernels.triton_backend.launch import remembered  # noqa: E402
 from soag_kernels.triton_backend.tiles import NARROW, TILES, WIDE, Tile  # noqa: E402
+
+from soag_kernels import triton_backend as passes  # noqa: E402
+from soag_kernels.testing import LIMITS, relative_error  # noqa: E402
 
 SHARED_LIMIT = 101_376
 WORKER_BYTES = 6 * 2**30  # GPU memory for one worker's float64 check.

@@ -1,11 +1,21 @@
 """Fused second-order channel attention (SoAG) for PyTorch."""
 
-from .convert import fuse, unfuse
-from .functional import second_order_pool
+from .engine.route import Route, use_backend
+from .functional import explain, second_order_pool
 from .head import SecondOrderPool
-from .layer import FusedSoAG, explain
+from .layer import FusedSoAG
 from .reference import SoAG
-from .routing import Route, use_backend
+from .surgery import fuse, unfuse
 
 __version__ = "0.1.0"
-__all__ = ["FusedSoAG", "Route", "SecondOrderPool", "SoAG", "explain", "fuse", "second_order_pool", "unfuse", "use_backend"]
+__all__ = [
+    "FusedSoAG",
+    "Route",
+    "SecondOrderPool",
+    "SoAG",
+    "explain",
+    "fuse",
+    "second_order_pool",
+    "unfuse",
+    "use_backend",
+]

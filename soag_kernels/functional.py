@@ -1,51 +1,57 @@
-"""Runs the pool and the scale along a chosen route."""
+"""The pool as a function, and what a call would run."""
 
 import torch
 from torch import Tensor
 
-from . import ops, passes, plain, routing
-from .autograd import Pool, Scale, needs_gradient
-from .backend import Weights
-from .checks import check_operands, is_recorded
-from .routing import Route
+from . import children
+from .base import PoolBase, SoAGBase
+from .engine import autograd, plain, route
+from .engine.route import Route
+from .operands import Weights, is_recorded
+from .reference import SoAG
 
-
-def pool(route: Route | None, x: Tensor, weights: Weights, linked: bool = False) -> tuple[Tensor, ...]:
-    """`z`, and then any links for `scale`."""
-    if route is None:
-        return (torch.ops.soag.pool(x, *weights, routing.forced.backend, routing.forced.form, ops.BUILD),)
-    if route.backend == "reference":
-        return (plain.pool(x, weights, route.form),)
-    x = passes.dense(x)
-    if needs_gradient(x, *weights):
-        return Pool.apply(x, *weights, (weights, route.backend, route.form, linked and x.requires_grad))
-    return passes.pool_forward(routing.kernels(route.backend), route.form, x, weights, False)[:1]
-
-
-def scale(route: Route, x: Tensor, logits: Tensor, links: list[Tensor]) -> Tensor:
-    """`x * (1 + sigmoid(logits))` in a kernel, for a dense `x`."""
-    logits = logits.contiguous()
-    if needs_gradient(logits, *links):
-        return Scale.apply(x, logits, route.backend, *links)
-    return routing.kernels(route.backend).scale(x, logits)[0]
+MIXABLE = (torch.float32,)
 
 
 def second_order_pool(
-    x: Tensor, weight_a: Tensor, weight_b: Tensor, bias_a: Tensor | None = None, bias_b: Tensor | None = None
+    x: Tensor,
+    weight_a: Tensor,
+    weight_b: Tensor,
+    bias_a: Tensor | None = None,
+    bias_b: Tensor | None = None,
+    *,
+    mask: Tensor | None = None,
+    channel_dim: int = 1,
 ) -> Tensor:
     """`(conv2d(x, weight_a, bias_a) * conv2d(x, weight_b, bias_b)).mean((2, 3))`, without the wide tensors.
 
     Args:
-        x: [batch, channels, H, W] or [batch, channels, D, H, W], with any strides.
+        x: Of rank 3 or more, with any strides, and its channels on `channel_dim`, which is 1 or -1.
         weight_a, weight_b: [width, channels] or [width, channels, 1, 1], in the type of `x`, or in fp32 for a
             16-bit `x`.
         bias_a, bias_b: [width], or None.
+        mask: Bool, in the shape of `x` less its channel axis. The mean is over the positions where it is True.
 
     Returns:
         [batch, width] in fp32, or in fp64 for an fp64 `x`.
     """
     weights = Weights(weight_a, weight_b, bias_a, bias_b)
     if is_recorded(x):
-        return pool(routing.choose(x, None), x, weights)[0]
-    check_operands(x, weights, (torch.float32,))
-    return pool(routing.choose(x, weights), x, weights)[0]
+        route.as_drawn(x)  # Refuses a forced route.
+        return plain.pool_streamed(x, mask, channel_dim, *weights)
+    return autograd.pool(route.choose(x, mask, channel_dim, weights, None, MIXABLE), x, mask, weights)
+
+
+def explain(layer: PoolBase, x: Tensor, mask: Tensor | None = None) -> Route:
+    """What `layer(x, mask)` would run here and now. Nothing is computed."""
+    if not isinstance(layer, PoolBase):
+        raise TypeError(f"layer is a {type(layer).__name__}, expected a FusedSoAG, a SoAG or a SecondOrderPool")
+    if isinstance(layer, SoAG):
+        reason = "SoAG is the reference layer, and always runs plain PyTorch."
+        found = Route("reference", "streamed", "modules", "modules", reason)
+    else:
+        gated = isinstance(layer, SoAGBase) and layer.gate is None
+        found = route.choose(x, mask, layer.channel_dim, *children.read(layer, gated)).route
+    if found.mode == "modules":
+        layer._check(x, mask)
+    return found if isinstance(layer, SoAGBase) else found._replace(gate="none")

@@ -1,17 +1,26 @@
 """The pooling head."""
 
 from collections.abc import Callable
-from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from .base import build
-from .functional import second_order_pool
+from . import children
+from .base import PoolBase
+from .engine import autograd, route
+from .engine.plain import autocast_off, mean_product, picture
+from .operands import autocast_enabled, is_recorded
+
+# `torch.fx` keeps a function whole only in the modules that ask it to.
+torch.fx.wrap("picture")
+torch.fx.wrap("mean_product")
 
 
-class SecondOrderPool(nn.Module):
-    """Replaces global average pooling before a classifier: `norm(mean over pixels of proj_a(x) * proj_b(x))`."""
+class SecondOrderPool(PoolBase):
+    """Replaces global average pooling before a classifier: `norm(mean over positions of proj_a(x) * proj_b(x))`.
+
+    It takes what `FusedSoAG` takes, and returns [batch, width] in the type of `x`, or under autocast in its own.
+    """
 
     def __init__(
         self,
@@ -20,15 +29,26 @@ class SecondOrderPool(nn.Module):
         *,
         bias: bool = True,
         norm_layer: Callable[[int], nn.Module] | None = nn.BatchNorm1d,
+        channel_dim: int = 1,
         device: torch.device | str | int | None = None,
         dtype: torch.dtype | None = None,
     ) -> None:
-        super().__init__()
-        place: dict[str, Any] = {"device": device, "dtype": dtype}
-        self.proj_a = nn.Conv2d(channels, width, 1, bias=bias, **place)
-        self.proj_b = nn.Conv2d(channels, width, 1, bias=bias, **place)
-        self.norm = nn.Identity() if norm_layer is None else build("norm_layer", norm_layer, place, width)
+        super().__init__(channels, width, bias, norm_layer, channel_dim, {"device": device, "dtype": dtype})
 
-    def forward(self, x: Tensor) -> Tensor:
-        a, b = self.proj_a, self.proj_b
-        return self.norm(second_order_pool(x, a.weight, b.weight, a.bias, b.bias))
+    def forward(self, x: Tensor, mask: Tensor | None = None) -> Tensor:
+        if torch.jit.is_scripting():
+            return self._as_drawn(x, mask)
+        else:  # TorchScript compiles only the branch above.
+            weights = children.read(self, False)[0]
+            plan = route.choose(x, mask, self.channel_dim, weights)
+            if is_recorded(x):
+                return self._as_drawn(x, mask)
+            z, dtype = autograd.pool_of(self, plan, x, mask, weights)
+            if not autocast_enabled(z):
+                return self.norm(z.to(dtype))
+            with autocast_off(z):
+                return self.norm(z.to(next(self.parameters()).dtype))
+
+    def _as_drawn(self, x: Tensor, mask: Tensor | None) -> Tensor:
+        image = picture(x, mask, self.channel_dim)
+        return self.norm(mean_product(self.proj_a(image), self.proj_b(image), mask, False))

@@ -4,13 +4,13 @@ import torch
 from torch import Tensor
 
 from .base import SoAGBase
-from .checks import check_input, is_recorded
+from .engine.plain import mean_product, picture, scaled
+from .operands import is_recorded
 
-
-@torch.fx.wrap
-def per_channel(values: Tensor, x: Tensor) -> Tensor:
-    """[batch, channels] values, shaped to broadcast against `x`."""
-    return values.unflatten(1, [-1] + [1] * (x.dim() - 2))
+# `torch.fx` keeps a function whole only in the modules that ask it to.
+torch.fx.wrap("picture")
+torch.fx.wrap("mean_product")
+torch.fx.wrap("scaled")
 
 
 class SoAG(SoAGBase):
@@ -20,14 +20,13 @@ class SoAG(SoAGBase):
     Recognition", ICPR 2020.
     """
 
-    def forward(self, x: Tensor) -> Tensor:
+    def forward(self, x: Tensor, mask: Tensor | None = None) -> Tensor:
         if not torch.jit.is_scripting():  # noqa: SIM102 (TorchScript skips only a block with this bare condition)
             if not is_recorded(x):
-                check_input(x, self.channels)
-        return self._as_drawn(x)
+                self._check(x, mask)
+        return self._as_drawn(x, mask)
 
-    def _as_drawn(self, x: Tensor) -> Tensor:
-        image = x.flatten(2, -2)  # A clip's frames, one above the other.
-        z = (self.proj_a(image) * self.proj_b(image)).mean((2, 3))
-        gate = torch.sigmoid(self.fc2(self.act(self.fc1(self.norm(z)))))
-        return x + per_channel(gate.to(x.dtype), x) * x
+    def _as_drawn(self, x: Tensor, mask: Tensor | None) -> Tensor:
+        image = picture(x, mask, self.channel_dim)
+        z = mean_product(self.proj_a(image), self.proj_b(image), mask, False)
+        return scaled(x, self._factor(z), mask, self.channel_dim)

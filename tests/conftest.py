@@ -4,8 +4,6 @@ import pytest
 import torch
 from hypothesis import HealthCheck, settings
 
-from soag_kernels.passes import pool_forward
-
 if not torch.cuda.is_available():
     os.environ.setdefault("TRITON_INTERPRET", "1")
 
@@ -37,9 +35,9 @@ def threads(request):
 
 
 GATES = {
-    "one node": {"act_layer": torch.nn.ReLU},
-    "one node after a norm": {"act_layer": torch.nn.ReLU, "norm_layer": torch.nn.LayerNorm},
-    "gate as modules": {"act_layer": torch.nn.SiLU},
+    "one node": {},
+    "one node with a norm": {"norm_layer": torch.nn.LayerNorm},
+    "gate as modules": {"act_layer": torch.nn.GELU},
 }
 
 
@@ -57,13 +55,14 @@ def full_precision_convolutions(monkeypatch):
 
 @pytest.fixture
 def spoil_pool(monkeypatch):
-    """Passes the kernels' `z` through a function, to show that a check notices."""
+    """Passes the weights that the kernels get through a function, to show that a check notices."""
+    from soag_kernels.engine import autograd
 
     def spoil(change):
-        def spoilt(*arguments):
-            z, saved = pool_forward(*arguments)
-            return change(z), saved
+        def spoilt(x, plan, mask, weights, *rest):
+            return forward(x, plan, mask, weights._replace(weight_a=change(weights.weight_a)), *rest)
 
-        monkeypatch.setattr("soag_kernels.passes.pool_forward", spoilt)
+        forward = autograd.layer_forward
+        monkeypatch.setattr(autograd, "layer_forward", spoilt)
 
     return spoil

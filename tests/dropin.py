@@ -1,19 +1,19 @@
 """Does the same thing to a fused layer and to the reference, and compares everything that comes of it."""
 
-from contextlib import ExitStack, contextmanager
+from contextlib import contextmanager
 from unittest import mock
 
 import pytest
 import torch
 from routes import sample
-from torch import nn
 
-from soag_kernels import FusedSoAG, routing
+from soag_kernels import FusedSoAG
+from soag_kernels.engine import passes, route
 from soag_kernels.testing import assert_accurate, reference_of
 
 BOTH, FORWARD, NEITHER = {"forward", "backward"}, {"forward"}, set()
-PASSES = {"moments": "forward", "stream": "forward", "contract_backward": "backward", "stream_backward": "backward"}
-DEFAULTS = {"act_layer": nn.SiLU}  # No kink for rounding to fall either side of.
+PASSES = {"pool": "forward", "layer": "forward", "pool_backward": "backward", "layer_backward": "backward"}
+DEFAULTS = {}
 layouts = pytest.mark.parametrize("channels_last", [False, True], ids=["contiguous", "channels_last"])
 
 
@@ -31,16 +31,20 @@ def large_enough_for_moments(**options):
 
 
 @contextmanager
-def kernel_calls(backend="cpu"):
-    """Collects the directions in which the pool's kernels run."""
-    kernels, seen = routing.kernels(backend), set()
+def kernel_calls():
+    """Collects the directions in which a backend's passes run. A backward pass needs its forward pass in here too."""
+    seen, planned = set(), passes.planned
 
-    def spy(name, kernel):
-        return lambda *arguments: seen.add(PASSES[name]) or kernel(*arguments)
+    class Spy:
+        def __init__(self, *arguments):
+            self.passes = planned(*arguments)
+            self.problem = self.passes.problem
 
-    with ExitStack() as stack:
-        for name in PASSES:
-            stack.enter_context(mock.patch.object(kernels, name, spy(name, getattr(kernels, name))))
+        def __getattr__(self, name):
+            seen.update([PASSES[name]] if name in PASSES else [])
+            return getattr(self.passes, name)
+
+    with mock.patch.object(passes, "planned", Spy), mock.patch.object(route, "plans", {}):
         yield seen
 
 
@@ -74,7 +78,7 @@ def check(action=call, model=None, x=None, *, kernels=BOTH, baseline=None, limit
     """Holds `action` on the fused model to `baseline`, or else to `action`, on the reference in float64."""
     model, x = small() if model is None else model, image() if x is None else x
     want = outcome(baseline or action, reference_of(model), x.double())
-    with kernel_calls("triton" if x.is_cuda or routing.forced.backend == "triton" else "cpu") as seen:
+    with kernel_calls() as seen:
         got = outcome(action, model, x)
     assert seen == kernels
     assert got.keys() == want.keys()

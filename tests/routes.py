@@ -56,8 +56,9 @@ DEVICE = "cuda" if HAS_CUDA else "cpu"
 CPU = [Target("cpu", form, isa=isa) for isa in (_C.instruction_sets() if _C else ()) for form in FORMS]
 TRITON = [Target("triton", form, DEVICE) for form in FORMS if HAS_TRITON]
 PLAIN = [Target("reference", form, DEVICE) for form in FORMS]
-KERNELS = CPU[:2] + TRITON  # Each backend and form once, with the best instruction set.
-ALL = CPU + TRITON + PLAIN
+ATEN = [Target("aten", form, DEVICE) for form in FORMS]
+KERNELS = CPU[:2] + TRITON + ATEN  # Each backend and form once, with the best instruction set.
+ALL = CPU + TRITON + ATEN + PLAIN
 
 
 def case(target, *values):

@@ -6,7 +6,7 @@ from dropin import layouts
 from routes import ALL, CPU, KERNELS, TYPES, Pool, check_layer, check_pool, over, same_order, sample
 from torch import nn
 
-from soag_kernels import FusedSoAG
+from soag_kernels import FusedSoAG, explain
 from soag_kernels.testing import assert_accurate, reference_of, results
 
 pytestmark = pytest.mark.usefixtures("poisoned_buffers")
@@ -68,7 +68,7 @@ def test_the_gate_kernels_match_the_reference(target, dtype, batch, channels, wi
         layer.fc1.bias.copy_(4 - 8 * (torch.arange(hidden) % 3 == 1))  # Both sides of the ReLU, and far from its kink.
     x = sample((batch, channels, 3, 2), dtype)
     check_layer(target, layer, x)
-    assert layer(x).grad_fn.name() == "LayerBackward"
+    assert explain(layer, x).gate == "fused"
 
 
 @over(KERNELS, [torch.bfloat16, torch.float16])

@@ -8,10 +8,10 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 pytest.importorskip("triton")
 
+from soag_kernels.triton_backend import contract_kernels, moments_kernels, scale_kernels, stream_kernels, tiles
 from triton_offline import Case, run_passes
 
 from soag_kernels import FusedSoAG, routing, use_backend
-from soag_kernels.triton_backend import contract_kernels, moments_kernels, scale_kernels, stream_kernels, tiles
 
 H100 = 132
 STAGES = [(16, 32), (32, 16), (64, 8)]

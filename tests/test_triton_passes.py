@@ -9,12 +9,12 @@ from torch import nn
 triton = pytest.importorskip("triton")
 
 import triton.language as tl  # noqa: E402
-
-from soag_kernels import FusedSoAG, triton_backend  # noqa: E402
 from soag_kernels.backend import Weights  # noqa: E402
-from soag_kernels.testing import relative_error  # noqa: E402
 from soag_kernels.triton_backend import tiles  # noqa: E402
 from soag_kernels.triton_backend.blocks import locate, span_of  # noqa: E402
+
+from soag_kernels import FusedSoAG, triton_backend  # noqa: E402
+from soag_kernels.testing import relative_error  # noqa: E402
 
 pytestmark = pytest.mark.usefixtures("poisoned_buffers")
 MOMENTS = [target for target in TRITON if target.form == "moments"]

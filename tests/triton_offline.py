@@ -18,11 +18,11 @@ from typing import NamedTuple
 
 import torch
 import triton
+from soag_kernels.backend import Weights
 from triton.backends.compiler import GPUTarget
 from triton.compiler import CompiledKernel
 
 from soag_kernels import triton_backend as passes
-from soag_kernels.backend import Weights
 
 F32, BF16, F16 = torch.float32, torch.bfloat16, torch.float16
 

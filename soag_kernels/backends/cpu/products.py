@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from . import _C
+from ... import _C
 
 # oneDNN overtakes MKL at about 32 × 512 × 256 multiply-adds on Zen 5.
 LEAST_MULTIPLY_ADDS = 2**22

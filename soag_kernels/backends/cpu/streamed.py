@@ -10,9 +10,9 @@ import math
 import torch
 from torch import Tensor
 
-from . import _C
-from .backend import Weights, precise
-from .cpu_products import linear
+from ... import _C
+from ...operands import Weights, empty_like, precise
+from .products import linear
 
 # Without a backward pass, projections are made for as many samples at a time as fit in this many elements.
 CHUNK_ELEMENTS = 2**21
@@ -75,7 +75,7 @@ def input_gradient(x: Tensor, swapped: Tensor, weights: Weights) -> Tensor:
 
 
 def weight_gradients(x: Tensor, swapped: Tensor, weights: Weights) -> Weights:
-    grads, rows = weights.empty_like(), to_rows(x, swapped.dtype)
+    grads, rows = empty_like(weights), to_rows(x, swapped.dtype)
     products, sums = linear(swapped.T, rows.T).chunk(2), swapped.sum(0).chunk(2)
     for grad, value in zip(grads, (products[1], products[0], sums[1], sums[0]), strict=True):
         if grad is not None:

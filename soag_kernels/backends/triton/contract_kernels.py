@@ -4,7 +4,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from ..backend import Weights
+from ...operands import Weights, empty_like
 from . import tiles
 from .blocks import divide, dot, load_bias, load_matrix, load_vector, load_weight
 from .launch import launch
@@ -223,7 +223,7 @@ def contract_backward(
     gradients = None
     if need_weights:
         tile = tiles.choose("contract_weights", 4, channels)
-        gradients = weights.empty_like()
+        gradients = empty_like(weights)
         inputs, programs = (stats, weights.weight_a, weights.weight_b, dz, duv), channels * cdiv(width, tile.width)
         launch(_contract_weights_kernel, programs, tile, (*inputs, *gradients), batch, width, channels)
     return dstats if need_input else None, gradients

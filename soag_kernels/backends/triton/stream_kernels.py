@@ -14,7 +14,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from ..backend import Weights, precise
+from ...operands import Weights, empty_like, precise
 from . import tiles
 from .blocks import (
     add_row_sums,
@@ -328,7 +328,7 @@ def stream_backward(
         steps = batch * cdiv(pixels, tile.pixels)
         splits, span = tiles.divide(programs, steps, min(pixels, tile.pixels), x.get_device())
         side_size = width * (channels + 1)
-        shares, gradients = dz.new_empty((splits, 2, side_size)), weights.empty_like()
+        shares, gradients = dz.new_empty((splits, 2, side_size)), empty_like(weights)
         launch(_stream_weights_kernel, programs * splits, tile, (*inputs, shares), batch, pixels, span, *layout)
         programs = 2 * cdiv(side_size, SUM_TILE.channels)
         launch(_sum_shares_kernel, programs, SUM_TILE, (shares, *gradients), splits, width * channels, side_size)

@@ -13,7 +13,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from ..backend import precise
+from ...operands import precise
 from . import tiles
 from .blocks import add_row_sums, divide, dot, fp16_unit, load_matrix, load_vector, locate, span_of, store_dx
 from .launch import image_sizes, launch

@@ -5,7 +5,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from ..backend import precise
+from ...operands import precise
 from . import tiles
 from .blocks import divide, load_vector, locate, span_of
 from .launch import image_sizes, launch
