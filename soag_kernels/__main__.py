@@ -1,15 +1,18 @@
 """Checks this install: the fused layer against the reference at the paper's stages, then a few training steps."""
 
 import argparse
+import copy
 import math
 import sys
-import time
+from functools import partial
+from statistics import median
+from typing import Any
 
 import torch
 
 from soag_net import soag_resnet20
 
-from . import __version__, explain
+from . import SoAG, __version__, explain, fuse
 from .measure import (
     PAPER_STAGES,
     default_device,
@@ -18,35 +21,30 @@ from .measure import (
     keep_pages,
     problem,
     saved_bytes,
-    synchronize,
+    take_turns,
 )
 from .testing import assert_accurate, errors, reference_of, results
 
-WIDTH, TURNS, STEPS = 512, 4, 6
+WIDTH, TURNS, STEPS = 512, 3, 6
 ROW = "{:<14}{:<20}{:>8}{:>12}{:>10}{:>10}{:>13}{:>11}"
 
 
 def compare(shape: tuple[int, ...], device: torch.device) -> tuple[str, str | None]:
     """Prints one stage's row. Returns the route's reason, and what is wrong if parity fails."""
-    fused, x, dy = problem(shape, WIDTH, device)
-    layers = reference_of(fused, None), fused
+    torch.manual_seed(0)
+    reference = SoAG(shape[1], WIDTH, device=device)
+    x, dy = problem(reference, shape)
+    fused: Any = fuse(copy.deepcopy(reference))
+    layers = reference, fused
     stage, route = " x ".join(map(str, shape[1:])), explain(fused, x)
-    want, fault = exact_results(fused, x, dy), None
-    plain, got = (results(layer, x, dy) for layer in layers)
+    jobs = {type(layer).__name__: partial(results, layer, x, dy) for layer in layers}
+    want, got, fault = exact_results(reference_of(fused), x, dy), jobs["FusedSoAG"](), None
     try:
-        assert_accurate(got, want, x.dtype, lambda: plain)
+        assert_accurate(got, want, x.dtype, jobs["SoAG"])
     except AssertionError as error:
         fault = f"{stage}: {error}"
 
-    times: tuple[list[float], ...] = [], []
-    for _ in range(TURNS):
-        for layer, taken in zip(layers, times, strict=True):
-            synchronize(device)
-            start = time.perf_counter()
-            results(layer, x, dy)
-            synchronize(device)
-            taken.append(time.perf_counter() - start)
-    slow, fast = map(min, times)
+    slow, fast = map(median, take_turns(jobs, TURNS, device).values())
     worst = torch.tensor(list(errors(got, want).values())).max()  # Unlike Python's, this keeps a NaN.
     cells = [f"{worst:.0e}", f"{slow * 1e3:.1f} ms", f"{fast * 1e3:.1f} ms", f"{slow / fast:.1f}x"]
     cells += [f"{saved_bytes(layer, x) / 2**20:.1f} MiB" for layer in layers]
@@ -74,7 +72,7 @@ def main(batch: int = 128) -> int:
     print(f"soag-kernels {__version__}, torch {torch.__version__}, on {device.type} ({describe(device)})\n")
     print(f"Forward plus backward in fp32, batch {batch}, width {WIDTH}, against the reference in eager PyTorch.")
     print("The error is the largest over the output and all gradients, relative to the reference in float64.\n")
-    print(f"{'':42}{f'time, best of {TURNS}':^32}{'kept for backward':>24}")
+    print(f"{'':42}{f'time, median of {TURNS}':^32}{'kept for backward':>24}")
     print(ROW.format("stage", "route", "error", "reference", "fused", "speed-up", "reference", "fused"), flush=True)
     reasons, found = zip(*(compare((batch, *stage), device) for stage in PAPER_STAGES), strict=True)
     print("", *dict.fromkeys(reasons), sep="\n")

@@ -18,7 +18,6 @@ def data(tmp_path_factory):
 
 @pytest.fixture(autouse=True)
 def short_timing(monkeypatch):
-    monkeypatch.setattr(reproduce, "WARM_UP_STEPS", 0)
     monkeypatch.setattr(reproduce, "TIMED_STEPS", 1)
 
 

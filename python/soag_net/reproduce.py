@@ -3,15 +3,16 @@
 import json
 import subprocess
 import sys
-import time
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 from dataclasses import asdict, replace
+from functools import partial
 from pathlib import Path
 
-import numpy as np
 import torch
+
+from soag_kernels.measure import take_turns, typical_times
 
 from . import runs
 from .batches import normalise
@@ -24,7 +25,7 @@ from .settings import GATE_OPTIONS, Options, data_name, flag, has_gate, require_
 from .trainer import Trainer
 from .training import train
 
-WARM_UP_STEPS, TIMED_STEPS = 3, 41  # Rows differ by a few percent, and single steps by tens.
+TIMED_STEPS = 41  # Rows differ by a few percent, and single steps by tens.
 
 
 def reproduce(
@@ -131,13 +132,6 @@ def _train_all(pending: dict[Path, Options], out: Path, jobs: int, machine: Mach
         return [failure for failure in outcomes if failure]
 
 
-def typical_times(rounds: Sequence[Sequence[float]]) -> list[float]:
-    """Each row's median over the rounds, after scaling every round to the median pace, so that drift cancels."""
-    times = np.array(rounds)
-    pace = np.median(times / np.median(times, axis=0), axis=1, keepdims=True)
-    return np.median(times / pace * np.median(pace), axis=0).tolist()
-
-
 def _time_steps(results: Results, precision: str, machine: Machine) -> dict[str, object]:
     """Each row's median training step on random images. Rows take turns, so that a busy moment slows them alike."""
     print("\nTiming a training step of each network ...", flush=True)
@@ -148,16 +142,11 @@ def _time_steps(results: Results, precision: str, machine: Machine) -> dict[str,
         classes = len(record.summary["classes"])
         shape = (settings.batch_size, settings.image_size, settings.image_size, 3)
         x = normalise(torch.randint(256, shape, dtype=torch.uint8, device=machine.device))
-        steps[row] = Trainer(settings, classes, machine), x, torch.randint(classes, shape[:1], device=machine.device)
-
-    def milliseconds(trainer: Trainer, x: torch.Tensor, labels: torch.Tensor) -> float:
-        start = time.perf_counter()
-        trainer.step(x, labels, lr=1e-3).item()
-        return 1e3 * (time.perf_counter() - start)
-
-    rounds = [[milliseconds(*step) for step in steps.values()] for _ in range(WARM_UP_STEPS + TIMED_STEPS)]
+        labels = torch.randint(classes, shape[:1], device=machine.device)
+        steps[row] = partial(Trainer(settings, classes, machine).step, x, labels, lr=1e-3)
+    rounds = list(zip(*take_turns(steps, TIMED_STEPS, torch.device(machine.device)).values(), strict=True))
     mode = "compiled" if machine.compile else "eager"
     return {
         "method": f"the median of {TIMED_STEPS}, {mode}, in {precision}, on {machine.describe()}",
-        "ms": {row: round(ms, 2) for row, ms in zip(steps, typical_times(rounds[WARM_UP_STEPS:]), strict=True)},
+        "ms": {row: round(1e3 * seconds, 2) for row, seconds in zip(steps, typical_times(rounds), strict=True)},
     }
