@@ -162,6 +162,12 @@ def is_fake(tensor: Tensor) -> bool:
     return isinstance(tensor, FakeTensor)
 
 
+def is_compiled(module: nn.Module) -> bool:
+    """Whether TorchScript or `torch.compile` holds a graph of it, which a change to the module may not reach."""
+    wrapped = "_orig_mod" in module._modules or module._compiled_call_impl is not None
+    return wrapped or isinstance(module, torch.jit.ScriptModule)
+
+
 def has_global_hooks() -> bool:
     """Leaves out the hooks by which `FlopCounterMode` tracks modules, so that it counts what really runs."""
     return any(
