@@ -1,5 +1,6 @@
 """Fused second-order channel attention (SoAG) for PyTorch."""
 
+from .engine import operators as _operators  # noqa: F401 (Importing it registers them.)
 from .engine.route import Route, use_backend
 from .functional import explain, second_order_pool
 from .head import SecondOrderPool

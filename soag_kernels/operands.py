@@ -8,6 +8,8 @@ import torch
 from torch import Tensor
 
 Tensors = TypeVar("Tensors", bound=NamedTuple)
+Form = Literal["moments", "streamed"]
+Rounding = Literal["none", "tf32", "bfloat16", "float16"]
 FLOAT_TYPES = (torch.float32, torch.bfloat16, torch.float16, torch.float64)
 
 
@@ -75,6 +77,30 @@ class StockGate(NamedTuple):
     momentum: float | None
 
 
+class Problem(NamedTuple):
+    """All that a backend may plan by. Calls with equal problems share one `Passes`."""
+
+    image: Image
+    width: int
+    dtype: torch.dtype  # Of `x`.
+    device: torch.device
+    rounding: Rounding  # What plain PyTorch would round the projections' operands to, for TF32 or autocast.
+    form: Form
+    rule: Rule | None = None  # None for the pool alone.
+    hidden: int = 0
+    types: tuple[torch.dtype | None, ...] = ()  # Of the weights and any `Gate` and `Running`. None: no such tensor.
+
+    @property
+    def exact(self) -> bool:
+        """Whether plain PyTorch would multiply in true fp32 or fp64, which fp32 moments do not always match."""
+        return self.rounding == "none" and self.dtype.itemsize >= 4
+
+    @property
+    def product_type(self) -> torch.dtype:
+        """The type of the reference's projections."""
+        return self.dtype if self.rounding in ("none", "tf32") else getattr(torch, self.rounding)
+
+
 def empty_like(parameters: Tensors) -> Tensors:
     """Room for gradients, with the parameters' own strides, as DistributedDataParallel expects."""
     return parameters._make([None if each is None else torch.empty_like(each) for each in parameters])
@@ -105,6 +131,22 @@ def image_of(x: Tensor, mask: Tensor | None, channel_dim: int) -> Image:
 def is_recorded(x: Tensor) -> bool:
     """Whether `torch.fx` or `torch.jit.trace` is recording. Neither can branch on a shape."""
     return isinstance(x, torch.fx.Proxy) or torch.jit.is_tracing()
+
+
+def problem_of(
+    x: Tensor,
+    mask: Tensor | None,
+    channel_dim: int,
+    weights: Weights,
+    rounding: Rounding,
+    form: Form,
+    rule: Rule | None = None,
+    gate: Gate | None = None,
+    running: Running | tuple[()] = (),
+) -> Problem:
+    types = tuple([None if tensor is None else tensor.dtype for tensor in (*weights, *(gate or ()), *running)])
+    image, width, hidden = image_of(x, mask, channel_dim), weights.weight_a.shape[0], len(gate.bias1) if gate else 0
+    return Problem(image, width, x.dtype, x.device, rounding, form, rule, hidden, types)
 
 
 def autocast_enabled(x: Tensor) -> bool:
@@ -150,10 +192,10 @@ def check_input(x: Tensor, mask: Tensor | None, channel_dim: int, channels: int 
         axes = "[batch, channels, *positions]" if channel_dim == 1 else "[batch, *positions, channels]"
         raise ValueError(f"x has {len(shape)} dimensions, shape {shape}, expected 3 or more: {axes}")
     if channels is not None and shape[channel_dim] != channels:
-        advice = f"; for channels on the other axis, pass channel_dim={-channel_dim}"
+        advice = f"; for the other axis, pass channel_dim={-channel_dim}" if shape[-channel_dim] == channels else ""
         raise ValueError(
-            f"x has {shape[channel_dim]} channels, shape {shape} with channel_dim={channel_dim}, expected {channels}"
-            + (advice if shape[-channel_dim] == channels else "")
+            f"x has {shape[channel_dim]} channels, shape {shape} with channel_dim={channel_dim}, "
+            f"expected {channels}{advice}"
         )
     sides = shape[2:] if channel_dim == 1 else shape[1:-1]
     for side in sides:

@@ -26,6 +26,8 @@ GLOBAL_HOOKS = (
     hooks._global_backward_hooks,
 )
 
+tf32_devices: dict[int, bool] = {}
+
 NoAutocast = torch._C._DisableAutocast  # A tenth of the cost of `torch.autocast(enabled=False)`.
 hide_from_dynamo = torch._disable_dynamo  # Unlike `torch.compiler.disable`, it imports Dynamo only on first use.
 _has_storage, _is_dynamo_compiling = torch._C._has_storage, torch.compiler.is_dynamo_compiling
@@ -135,7 +137,7 @@ def flop_registries() -> list[dict[Any, Any]]:
     return [counter.flop_registry for counter in counters if counter and hasattr(counter, "flop_registry")]
 
 
-# Precision switches
+# Devices and their precision switches
 
 
 @constant_while_compiling
@@ -149,6 +151,23 @@ def products_round(device: torch.device) -> bool:
     """Whether fp32 matrix products may use TF32 or bf16."""
     library = "cuda" if device.type == "cuda" else "mkldnn"
     return torch._C._get_fp32_precision_getter(library, "matmul") not in ("none", "ieee")  # type: ignore[attr-defined]
+
+
+@constant_while_compiling
+def has_fp64(device: torch.device) -> bool:
+    """MPS lacks it, as do some of Intel's GPUs. A device that we do not know is taken to lack it."""
+    if device.type == "xpu":
+        return torch.xpu.get_device_properties(device).has_fp64
+    return device.type in ("cpu", "cuda", "meta")
+
+
+@constant_while_compiling
+def has_tf32(device: int) -> bool:
+    """A graph may be traced with fake CUDA tensors on a machine that has no GPU."""
+    if device not in tf32_devices:
+        old = torch.version.hip or (torch.cuda.is_available() and torch.cuda.get_device_capability(device) < (8, 0))
+        tf32_devices[device] = not old
+    return tf32_devices[device]
 
 
 def cpu_has_bf16() -> bool:
@@ -195,10 +214,9 @@ genuine: dict[tuple[type, str], object] = {}  # The functions that `is_torchs` h
 
 
 @constant_while_compiling
-def is_torchs(kind: type, index: int) -> bool:
+def is_torchs(function: Any, kind: type, index: int) -> bool:
     """Whether a function is torch's own, by where it was defined. `functools.wraps` does not copy that."""
-    owner, name, home = CALLS[kind][index]
-    function = getattr(owner, name)
+    _, name, home = CALLS[kind][index]
     if type(function) is not (FunctionType if home else BuiltinFunctionType) or function.__name__ != name:
         return False
     if home and function.__globals__ is not vars(home):
@@ -227,7 +245,7 @@ def stock_children(parent: nn.Module, names: tuple[str, ...]) -> list[tuple[Any,
         )
         for index, (owner, attribute, _) in enumerate(CALLS[kind] if stock else ()):
             function = getattr(owner, attribute)
-            if (compiling or function is not genuine.get((kind, attribute))) and not is_torchs(kind, index):
+            if (compiling or function is not genuine.get((kind, attribute))) and not is_torchs(function, kind, index):
                 stock = False
         tensors = {**child._parameters, **child._buffers} if stock else {}
         for key in ("weight", "bias") if stock else ():  # FSDP and hypernetworks set plain attributes.

@@ -34,10 +34,14 @@ def threads(request):
     torch.set_num_threads(before)
 
 
+class OwnSiLU(torch.nn.SiLU):
+    """Not one of torch's own classes, so it has to be called."""
+
+
 GATES = {
     "one node": {},
     "one node with a norm": {"norm_layer": torch.nn.LayerNorm},
-    "gate as modules": {"act_layer": torch.nn.GELU},
+    "gate as modules": {"act_layer": OwnSiLU},
 }
 
 

@@ -1,13 +1,14 @@
 """Does the same thing to a fused layer and to the reference, and compares everything that comes of it."""
 
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from unittest import mock
 
 import pytest
 import torch
 from routes import sample
+from torch import nn
 
-from soag_kernels import FusedSoAG
+from soag_kernels import FusedSoAG, SecondOrderPool, use_backend
 from soag_kernels.engine import passes, route
 from soag_kernels.testing import assert_accurate, reference_of
 
@@ -19,6 +20,19 @@ layouts = pytest.mark.parametrize("channels_last", [False, True], ids=["contiguo
 
 def small(channels=6, width=20, **options):
     return FusedSoAG(channels, width, **DEFAULTS | options)
+
+
+class Masked(nn.Module):
+    """The layer and then the head, where a position is real if its first channel is above a threshold."""
+
+    def __init__(self, channel_dim=1):
+        super().__init__()
+        self.layer = small(channel_dim=channel_dim, gain=(0, 2))
+        self.head = SecondOrderPool(6, 10, norm_layer=None, channel_dim=channel_dim)
+
+    def forward(self, x):
+        mask = x.select(self.layer.channel_dim, 0) > -0.3
+        return self.head(self.layer(x, mask), mask)
 
 
 def image(**options):
@@ -77,7 +91,8 @@ def with_input_gradient(model, x):
 def check(action=call, model=None, x=None, *, kernels=BOTH, baseline=None, limit=None):
     """Holds `action` on the fused model to `baseline`, or else to `action`, on the reference in float64."""
     model, x = small() if model is None else model, image() if x is None else x
-    want = outcome(baseline or action, reference_of(model), x.double())
+    with use_backend("reference") if any(isinstance(m, SecondOrderPool) for m in model.modules()) else nullcontext():
+        want = outcome(baseline or action, reference_of(model), x.double())
     with kernel_calls() as seen:
         got = outcome(action, model, x)
     assert seen == kernels

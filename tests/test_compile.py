@@ -2,14 +2,27 @@
 
 import pytest
 import torch
-from dropin import BOTH, FORWARD, NEITHER, call, check, image, large_enough_for_moments, layouts, small, upstream
+from dropin import (
+    BOTH,
+    FORWARD,
+    NEITHER,
+    Masked,
+    call,
+    check,
+    image,
+    large_enough_for_moments,
+    layouts,
+    small,
+    upstream,
+)
 from routes import CPU, KERNELS, PLAIN, needs_extension, over, same_order, sample
 from torch import nn
 from torch._dynamo.testing import AotEagerAndRecordGraphs, CompileCounterWithBackend
 from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.utils.checkpoint import checkpoint
 
-from soag_kernels import ops, use_backend
+from soag_kernels import use_backend
+from soag_kernels.engine import operators, schemas
 
 pytestmark = [needs_extension, pytest.mark.usefixtures("fresh_compiler")]
 
@@ -50,7 +63,8 @@ def test_another_build_shares_no_graph_that_the_compiler_caches(monkeypatch):
 
     ours = graphs()
     assert len(ours) == 2 and graphs() == ours
-    monkeypatch.setattr(ops, "BUILD", ops.BUILD + 1)
+    for module in (operators, schemas):
+        monkeypatch.setattr(module, "BUILD", module.BUILD + 1)
     assert not graphs() & ours
 
 
@@ -123,14 +137,34 @@ def test_a_compiled_transform():
 
 
 @pytest.mark.parametrize("forward", [call, compiled()], ids=["eager", "compiled"])
-def test_compiled_autograd(forward):
+@pytest.mark.parametrize("gate", [{}, {"norm_layer": nn.BatchNorm1d, "bias": False}, {"act_layer": nn.GELU}], ids=str)
+def test_compiled_autograd(forward, gate):
     def action(model, x):
         y = forward(model, x)
         with torch._dynamo.compiled_autograd._enable(torch.compile(backend="aot_eager")):
             y.backward(upstream(y))
         return y.detach()
 
-    check(action, baseline=call)
+    check(action, small(**gate), sample((16, 6, 3, 3)), baseline=call)
+
+
+def test_a_class_patched_after_compiling_is_followed(monkeypatch):
+    layer, action = small(), compiled()
+    check(action, layer, baseline=call)
+    monkeypatch.setattr(nn.Conv2d, "forward", lambda self, x: 3 * self._conv_forward(x, self.weight, self.bias))
+    check(action, layer, baseline=call, kernels=NEITHER)
+
+
+@over(KERNELS + PLAIN)
+@pytest.mark.parametrize("channel_dim", [1, -1])
+def test_one_dynamic_graph_serves_masked_sequences_and_the_head(target, channel_dim):
+    counter, model = CompileCounterWithBackend("aot_eager"), Masked(channel_dim).to(target.device)
+    action = compiled(backend=counter, dynamic=True)
+    for batch, length in ((3, 5), (7, 9)):
+        x = sample((batch, 6, length), device=target.device).movedim(1, channel_dim).contiguous()
+        with target.forced():
+            check(action, model, x, baseline=call, kernels=NEITHER if target.backend == "reference" else BOTH)
+    assert counter.frame_count == 1
 
 
 @over(CPU[:2])
@@ -161,7 +195,7 @@ def operands(target, channels_last, dtype=torch.float32, shape=(3, 6, 5, 4)):
 def test_opcheck(target):
     arguments = operands(target, target.form == "moments")
     checks = ("test_schema", "test_autograd_registration", "test_faketensor")
-    torch.library.opcheck(torch.ops.soag.pool, (*arguments, ops.BUILD))
+    torch.library.opcheck(torch.ops.soag.pool, (*arguments, schemas.BUILD))
     torch.library.opcheck(torch.ops.soag.pool_forward, arguments, test_utils=checks)
     with torch.no_grad():
         z, saved = torch.ops.soag.pool_forward(*arguments)
@@ -177,7 +211,9 @@ def test_opcheck(target):
 def test_fake_outputs_have_the_real_strides(target, dtype, channels_last, shape, sliced):
     def outputs(x, *rest):
         z, saved = torch.ops.soag.pool_forward(x, *rest)
-        grads = torch.ops.soag.pool_backward(x, *rest, ops.passes.memory_format(x), saved, z, True, True)
+        grads = torch.ops.soag.pool_backward(
+            x, *rest, torch.channels_last if channels_last else torch.contiguous_format, saved, z, True, True
+        )
         # The stride of an axis of size 1 is never used.
         return [
             (each.shape, each.dtype, [step for size, step in zip(each.shape, each.stride(), strict=True) if size > 1])

@@ -51,9 +51,8 @@ ROUTES = {
     "hooked": hooked,
 }
 BAD_INPUTS = [
-    (torch.ones(6, 5, 5), ValueError, "x has 3 dimensions.*expected 4 or 5"),
-    (torch.ones(1, 6, 1, 1, 1, 1), ValueError, "x has 6 dimensions"),
-    (torch.ones(2, 5, 5, 6), ValueError, "x has 5 channels.*expected 6"),
+    (torch.ones(5, 6), ValueError, "x has 2 dimensions.*expected 3 or more"),
+    (torch.ones(2, 5, 5, 6), ValueError, "x has 5 channels.*expected 6.*pass channel_dim=-1"),
     (torch.ones(2, 6, 0, 5), ValueError, "x has no pixels"),
     (torch.ones(2, 6, 1, 5, 0), ValueError, "x has no pixels"),
     (torch.ones(2, 6, 5, 5, dtype=torch.uint8), TypeError, "x has dtype torch.uint8"),

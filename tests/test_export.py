@@ -8,6 +8,7 @@ from dropin import (
     BOTH,
     FORWARD,
     NEITHER,
+    Masked,
     call,
     check,
     image,
@@ -21,7 +22,7 @@ from torch import nn
 from torch.export import Dim
 from torch.fx.experimental.proxy_tensor import make_fx
 
-from soag_kernels import FusedSoAG, SoAG, use_backend
+from soag_kernels import FusedSoAG, SecondOrderPool, SoAG, use_backend
 from soag_kernels.testing import assert_accurate, reference_of
 
 pytestmark = [needs_extension, pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::FutureWarning")]
@@ -95,6 +96,17 @@ def test_make_fx_records_the_kernels_and_not_their_results(options):
     check(lambda _, x: graph(parameters, x), layer, baseline=action, kernels=BOTH if backward else FORWARD)
 
 
+@pytest.mark.parametrize("strict", [False, True])
+@pytest.mark.parametrize("channel_dim", [1, -1])
+def test_masked_sequences_and_the_head_export(strict, channel_dim):
+    model, file = Masked(channel_dim), io.BytesIO()
+    x, other = (sample(shape).movedim(1, channel_dim).contiguous() for shape in ((3, 6, 5), (4, 6, 9)))
+    free = ({0: Dim("batch"), 2 if channel_dim == 1 else 1: Dim("length")},)
+    torch.export.save(torch.export.export(model, (x,), dynamic_shapes=free, strict=strict), file)
+    file.seek(0)
+    check_recording(torch.export.load(file).module(), model, other, BOTH)
+
+
 RECORDERS = {
     "fx": torch.fx.symbolic_trace,
     "trace": lambda model: torch.jit.trace(model, image()),
@@ -106,7 +118,7 @@ RECORDERS = {
 @pytest.mark.parametrize("kind", [SoAG, FusedSoAG])
 @pytest.mark.parametrize("recorder", RECORDERS)
 def test_older_recorders_get_the_reference_and_leave_the_model_alone(kind, recorder):
-    model = nn.Sequential(nn.Conv2d(6, 6, 1), kind(6, 20, act_layer=nn.SiLU))
+    model = nn.Sequential(nn.Conv2d(6, 6, 1), kind(6, 20))
     recorded = RECORDERS[recorder](model)
     assert type(model[1]) is kind
     if recorder != "fx":
@@ -120,6 +132,27 @@ def test_older_recorders_take_the_pool(recorder):
     pool, x = Pool(6, 20), sample((5, 6, 3, 7))
     want = reference_of(pool).as_drawn(x.double())
     assert_accurate({"z": RECORDERS[recorder](pool)(x)}, {"z": want}, torch.float32)
+
+
+@pytest.mark.parametrize("kind", [SoAG, FusedSoAG, SecondOrderPool])
+@pytest.mark.parametrize("recorder", ["fx", "script"])
+def test_a_recorded_layer_takes_a_mask_or_none(kind, recorder):
+    layer, x, mask = kind(6, 20, channel_dim=-1).eval(), sample((3, 5, 6)), torch.rand(3, 5) < 0.7
+    recorded = RECORDERS[recorder](layer)
+    torch.testing.assert_close((recorded(x), recorded(x, mask)), (layer(x), layer(x, mask)))
+
+
+@pytest.mark.parametrize("form", FORMS)
+def test_onnx_runtime_runs_masks_and_the_head_at_another_length(form, tmp_path):
+    pytest.importorskip("onnxscript")
+    onnxruntime, model, path = pytest.importorskip("onnxruntime"), Masked(-1).eval(), str(tmp_path / "model.onnx")
+    with use_backend("reference", form):
+        free = ({0: Dim("batch"), 1: Dim("length")},)
+        torch.onnx.export(model, (sample((3, 5, 6)),), path, dynamic_shapes=free, verbose=False)
+    x = sample((4, 9, 6))
+    x[0] = -1  # No position is real.
+    (z,) = onnxruntime.InferenceSession(path, providers=["CPUExecutionProvider"]).run(None, {"x": x.numpy()})
+    assert_accurate({"z": torch.from_numpy(z)}, {"z": reference_of(model)(x.double())}, torch.float32)
 
 
 @pytest.mark.parametrize("source", ["small", "large", "program", "legacy"])

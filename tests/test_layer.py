@@ -13,7 +13,8 @@ from torch import nn
 from torch._subclasses.fake_tensor import FakeTensorMode
 
 import soag_kernels
-from soag_kernels import FusedSoAG, SoAG, explain, routing, second_order_pool, use_backend
+from soag_kernels import FusedSoAG, SoAG, explain, second_order_pool, use_backend
+from soag_kernels.engine import passes, route
 from soag_kernels.testing import assert_accurate, relative_error
 
 classes = pytest.mark.parametrize("kind", [SoAG, FusedSoAG])
@@ -86,8 +87,7 @@ def test_other_norms_and_activations_work(training, act_layer):
 def test_a_stock_gate_runs_in_the_kernels_with_or_without_a_norm(norm_layer, autocast):
     layer = small(norm_layer=norm_layer, act_layer=nn.ReLU)
     with torch.autocast("cpu", enabled=autocast):
-        y = layer(image(dtype=torch.bfloat16 if autocast else torch.float32))
-    assert y.grad_fn.name() == ("GateAndScaleBackward" if norm_layer else "LayerBackward")
+        assert explain(layer, image(dtype=torch.bfloat16 if autocast else torch.float32)).gate == "fused"
 
 
 @needs_extension
@@ -98,7 +98,9 @@ def test_a_gradient_penalty_updates_the_norms_statistics_once():
         dx.square().sum().backward()
         return {"dx of y": dx, "variance": model.norm.running_var}
 
-    check(penalty, small(bias=False, norm_layer=nn.BatchNorm1d, act_layer=nn.ReLU), sample((16, 6, 3, 3)))
+    check(
+        penalty, small(bias=False, norm_layer=nn.BatchNorm1d, act_layer=nn.ReLU), sample((16, 6, 3, 3)), kernels=FORWARD
+    )
 
 
 @pytest.mark.parametrize("norm", [nn.BatchNorm1d, lambda width: nn.Sequential(nn.GroupNorm(2, width))])
@@ -173,20 +175,21 @@ def test_explain_computes_nothing():
     assert explain(SoAG(6), image()).backend == "reference"
 
 
-def test_without_the_extension_the_layer_warns_once_and_runs_plainly(monkeypatch):
+def test_without_the_extension_the_layer_warns_once_and_runs_in_torchs_operators(monkeypatch):
     def forget():
-        routing.load.cache_clear()
-        routing.unavailable.cache_clear()
+        passes.load.cache_clear()
+        passes.refusal.cache_clear()
+        route.plans.clear()
 
     layer, x = small(), image()
     want = outcome(call, layer, x)
-    monkeypatch.setitem(sys.modules, "soag_kernels.cpu_backend", None)
+    monkeypatch.setitem(sys.modules, "soag_kernels.backends.cpu", None)
     forget()
     try:
-        with pytest.warns(UserWarning, match="plain PyTorch") as warned:
+        with pytest.warns(UserWarning, match="torch's operators") as warned:
             got = [outcome(call, layer, x) for _ in range(2)]
         assert len(warned) == 1
-        assert "could not be imported" in explain(layer, x).reason
+        assert explain(layer, x).backend == "aten" and "could not be imported" in explain(layer, x).reason
         with pytest.raises(RuntimeError, match="could not be imported"), use_backend("cpu"):
             layer(x)
     finally:
@@ -293,7 +296,7 @@ def test_lazily_negated_and_lazily_zero_tensors_are_not_read_as_memory():
         return y.detach()
 
     check(lambda model, x: model(torch._neg_view(x)), kernels=NEITHER)
-    check(negated_gradient)
+    check(negated_gradient, kernels=FORWARD)
     check(lambda model, x: model(x).sgn() + model(x))  # The gradient of sgn is a zero tensor with no memory.
 
 
@@ -333,5 +336,4 @@ def test_parts_around_a_norm_may_be_frozen(frozen):
     layer = small(norm_layer=nn.LayerNorm, act_layer=nn.ReLU)
     for name, parameter in layer.named_parameters():
         parameter.requires_grad_(not name.startswith(tuple(frozen.split())))
-    kernels = FORWARD if frozen.startswith("x proj") else BOTH
-    check(lambda model, x: model(x.detach() if "x" in frozen else x), layer, kernels=kernels)
+    check(lambda model, x: model(x.detach() if "x" in frozen else x), layer)

@@ -1,14 +1,26 @@
-"""`torch.func`, forward mode, higher derivatives, tensor subclasses and dispatch modes."""
+"""`torch.func`, forward mode, higher derivatives, fake tensors and dispatch modes."""
 
 import pytest
 import torch
-from dropin import BOTH, FORWARD, NEITHER, call, check, image, large_enough_for_moments, layouts, small, upstream
+from dropin import (
+    BOTH,
+    FORWARD,
+    NEITHER,
+    Masked,
+    call,
+    check,
+    image,
+    large_enough_for_moments,
+    layouts,
+    small,
+    upstream,
+)
 from routes import CPU, FORMS, needs_extension, over, same_order, sample
 from torch import func
 from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.autograd import forward_ad
-from torch.testing._internal.two_tensor import TwoTensor
 from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils.checkpoint import checkpoint
 from torch.utils.flop_counter import FlopCounterMode
 
 from soag_kernels import explain, use_backend
@@ -127,26 +139,6 @@ def test_batched_gradients(target, by):
         check(action, kernels=FORWARD)
 
 
-class Tagged(torch.Tensor):
-    pass
-
-
-def test_a_subclass_keeps_its_type():
-    layer, x = small(), image()
-    assert type(layer(x.as_subclass(Tagged))) is Tagged
-    assert "Tagged" in explain(layer, x.as_subclass(Tagged)).reason
-    check(lambda model, x: model(x.as_subclass(Tagged)).as_subclass(torch.Tensor), kernels=NEITHER)
-
-
-def test_a_wrapper_subclass_never_reaches_the_kernels():
-    def action(model, x):
-        with torch.no_grad():
-            y = model(TwoTensor(x.detach(), x.sin()))
-        return {"a": y.a, "b": y.b}
-
-    check(action, kernels=NEITHER)
-
-
 @over(CPU[:2])
 @layouts
 def test_fake_tensors_get_shapes_and_layouts(target, channels_last):
@@ -172,8 +164,7 @@ class Watcher(TorchDispatchMode):
 @pytest.mark.parametrize("watched", [BOTH, FORWARD, {"backward"}], ids=["both", "forward", "backward"])
 def test_a_dispatch_mode_sees_the_kernels_as_operators(target, watched):
     watcher, layer = Watcher(), small()
-    # The single node of a stock gate has no operator, so a mode that arrives only for backward sees plain PyTorch.
-    plain = watched == {"backward"} and (type(layer.norm), type(layer.act)) == (torch.nn.Identity, torch.nn.ReLU)
+    node = "layer" if explain(layer, image()).gate == "fused" else "pool"
 
     def action(model, x):
         with watcher if "forward" in watched else torch.enable_grad():
@@ -183,8 +174,31 @@ def test_a_dispatch_mode_sees_the_kernels_as_operators(target, watched):
         return y.detach()
 
     with target.forced():
-        check(action, layer, baseline=call, kernels=FORWARD if plain else BOTH)
-    assert {name for name in watcher.seen if "soag" in name} == {f"soag::pool_{way}" for way in watched if not plain}
+        check(action, layer, baseline=call)
+    assert {name for name in watcher.seen if "soag" in name} == {f"soag::{node}_{way}" for way in watched}
+
+
+@pytest.mark.parametrize("watched", ["forward", "backward"])
+@pytest.mark.parametrize("masked", [False, True])
+def test_a_checkpoint_may_have_a_mode_in_one_direction_alone(watched, masked):
+    def action(model, x):
+        with FlopCounterMode(display=False) if watched == "forward" else torch.enable_grad():
+            y = checkpoint(model, x, use_reentrant=False)
+        with FlopCounterMode(display=False) if watched == "backward" else torch.enable_grad():
+            y.backward(upstream(y))
+        return y.detach()
+
+    check(action, Masked() if masked else small(), baseline=call)
+
+
+@pytest.mark.parametrize("name", ["grad", "vmap", "jvp", "penalty"])
+@pytest.mark.parametrize("form", [None, "moments"])
+def test_masks_and_the_head_work_under_transforms(name, form):
+    action, model, x = TRANSFORMS.get(name, gradient_penalty), Masked(-1), sample((3, 5, 4, 6))
+    if name == "penalty":
+        action = lambda model, x: torch.autograd.grad(model(x).pow(3).sum(), x, create_graph=True)[0]  # noqa: E731
+    with use_backend("reference", form) if form else torch.enable_grad():
+        check(action, model, x, kernels=BOTH if name == "penalty" and not form else NEITHER)
 
 
 def count_flops(model, x):

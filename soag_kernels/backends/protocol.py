@@ -17,35 +17,13 @@ the strides that it would give, as DistributedDataParallel expects.
 """
 
 from abc import ABC, abstractmethod
-from typing import Literal, NamedTuple, Protocol
+from typing import Protocol
 
 import torch
 from torch import Tensor
 
-from ..operands import Gate, Image, Rule, Running, Weights, precise
+from ..operands import Gate, Problem, Running, Weights, precise
 from . import gate as in_torch
-
-Form = Literal["moments", "streamed"]
-Rounding = Literal["none", "tf32", "bfloat16", "float16"]
-
-
-class Problem(NamedTuple):
-    """All that a backend may plan by. Calls with equal problems share one `Passes`."""
-
-    image: Image
-    width: int
-    dtype: torch.dtype  # Of `x`.
-    device: torch.device
-    rounding: Rounding  # What plain PyTorch would round the projections' operands to, for TF32 or autocast.
-    form: Form
-    rule: Rule | None = None  # None for the pool alone.
-    hidden: int = 0
-    types: tuple[torch.dtype | None, ...] = ()  # Of the weights and any `Gate` and `Running`. None: no such tensor.
-
-    @property
-    def exact(self) -> bool:
-        """Whether plain PyTorch would multiply in true fp32 or fp64, which fp32 moments do not always match."""
-        return self.rounding == "none" and self.dtype.itemsize >= 4
 
 
 class Passes(ABC):

@@ -8,10 +8,9 @@ from torch import Tensor
 from torch.overrides import handle_torch_function, has_torch_function
 
 from ..backends import gate as in_torch
-from ..backends.protocol import Form
-from ..operands import Gate, Running, StockGate, Weights, is_channels_last, laid_out, precise
+from ..operands import Form, Gate, Running, StockGate, Weights, is_channels_last, laid_out, precise
 from ..torch_internals import ORDINARY, NoAutocast, is_undisturbed, is_wanted, signatures
-from . import operators, plain, route
+from . import plain, route, schemas
 from .route import Plan
 
 Gradients = tuple[Tensor | None, ...]
@@ -44,12 +43,12 @@ def pool(plan: Plan, x: Tensor, mask: Tensor | None, weights: Weights) -> Tensor
         return plain.pool(x, mask, plan.channel_dim, weights, form)
     if plan.passes is None:
         forced = route.forced
-        return torch.ops.soag.pool(x, *weights, forced.backend, forced.form, operators.BUILD, mask, plan.channel_dim)
+        return torch.ops.soag.pool(x, *weights, forced.backend, forced.form, schemas.BUILD, mask, plan.channel_dim)
     if plan.carried or not plan.dense:
         return tidied(lambda plan, x, mask, *rest: pool(plan, x, mask, Weights(*rest)), plan, x, mask, *weights)
     if mode == "operators":
-        operators.teach_flop_counters()
-        rest = operators.BUILD, mask, plan.channel_dim, plan.passes.problem.rounding
+        schemas.teach_flop_counters()
+        rest = schemas.BUILD, mask, plan.channel_dim, plan.passes.problem.rounding
         return torch.ops.soag.pool_forward(x, *weights, backend, form, *rest)[0]
     if torch.is_grad_enabled():
         for tensor in (x, *weights):
@@ -94,11 +93,12 @@ def ordinary(tensor: Any) -> Any:
     return tensor if tensor is None or type(tensor) in ORDINARY else tensor.as_subclass(Tensor)
 
 
-def choice(plan: Plan) -> tuple[Any, ...]:
-    """A plan, as the layer's operators take it."""
+def choice(plan: Plan, running: Running, mask: Tensor | None) -> tuple[Any, ...]:
+    """What the layer's operators take after the parameters."""
     assert plan.passes and plan.passes.problem.rule
     image, _, _, _, rounding, form, rule, *_ = plan.passes.problem
-    return plan.route.backend, form, rounding, plan.channel_dim, image.channels_last, *rule
+    buffers = [tensor for tensor in running if tensor is not None]
+    return buffers, mask, plan.route.backend, form, rounding, plan.channel_dim, image.channels_last, *rule
 
 
 def layer_forward(
@@ -116,8 +116,8 @@ def layer_forward(
         assert plan.passes
         with NoAutocast():
             return plan.passes.layer(x, mask, weights, gate, running, momentum, keep)
-    operators.teach_flop_counters()
-    y, *saved = torch.ops.soag.layer_forward(x, *weights, *gate, *running, mask, *choice(plan), momentum, keep)
+    schemas.teach_flop_counters()
+    y, *saved = torch.ops.soag.layer_forward(x, *weights, *gate, *choice(plan, running, mask), momentum, keep)
     return y, saved
 
 
@@ -149,8 +149,10 @@ class Layer(torch.autograd.Function):
                 )
             return dx, *(dweights or (None,) * 4), *(dgate or (None,) * 6), None
         if mode == "operators":
-            operators.teach_flop_counters()
-            found = torch.ops.soag.layer_backward(*tensors[:15], *choice(plan), list(tensors[15:]), dy, *needs)
+            schemas.teach_flop_counters()
+            found = torch.ops.soag.layer_backward(
+                *tensors[:11], *choice(plan, running, mask), list(tensors[15:]), dy, *needs
+            )
             return *spread(found, tensors[:11], [needs[0], *[needs[1]] * 4, *[needs[2]] * 6]), None
 
         def recompute(x: Tensor, *rest: Any) -> Tensor:
@@ -194,7 +196,7 @@ def pool_gradients(ctx: Any, upstream: Tensor) -> Gradients:
         with NoAutocast():
             dx, grads = ctx.passes.pool_backward(inputs[0], mask, Weights(*inputs[1:]), saved, dz.contiguous(), *needs)
         return dx, *(grads or (None,) * 4)
-    operators.teach_flop_counters()
+    schemas.teach_flop_counters()
     layout = torch.channels_last if channels_last else torch.contiguous_format
     found = torch.ops.soag.pool_backward(*inputs, backend, form, layout, saved, dz, *needs, mask, channel_dim, rounding)
     return spread(found, inputs, [needs[0], *[needs[1]] * 4])
@@ -208,7 +210,7 @@ def received(ctx: Any, upstream: Tensor) -> tuple[route.Mode, Tensor, tuple[Any,
         if now and now[1:] == ctx.described:
             return "direct", upstream, tensors
     mode = route.choose_backward((upstream, *tensors))
-    if mode == "plain" or route.is_compiling() or not ctx.described:
+    if mode == "plain" or torch.compiler.is_dynamo_compiling() or not ctx.described:
         return mode, upstream, tensors
     return mode, upstream if mode == "operators" else ordinary(upstream), tuple(map(restored, tensors, ctx.described))
 
@@ -269,5 +271,5 @@ def operator_gradients(ctx: Any, dz: Tensor | None, _: None) -> Gradients:
 
 
 torch.library.register_autograd(
-    "soag::pool_forward", operator_gradients, setup_context=save_for_operator, lib=operators.library
+    "soag::pool_forward", operator_gradients, setup_context=save_for_operator, lib=schemas.library
 )

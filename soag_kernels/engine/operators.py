@@ -1,21 +1,17 @@
-"""The registered operators, through which compilers, exporters and dispatch modes reach the passes.
+"""The registered operators, through which compilers, exporters and dispatch modes reach the passes."""
 
-`soag::pool` is what Dynamo and `torch.export` record. It picks a route and becomes `soag::pool_forward`, whose
-autograd rule, in autograd.py, calls `soag::pool_backward`. Stored programs hold these three, so each may only gain
-arguments at its end, with defaults. The layer's two operators run inside its autograd Function, and are never stored.
-"""
-
-import zlib
-from pathlib import Path
 from typing import Any, get_args
 
 import torch
 from torch import Tensor
 
-from ..backends.protocol import Form, Passes, Problem, Rounding
+from ..backends.protocol import Passes
 from ..operands import (
     FLOAT_TYPES,
+    Form,
     Gate,
+    Problem,
+    Rounding,
     Rule,
     Running,
     Weights,
@@ -25,33 +21,13 @@ from ..operands import (
     is_channels_last,
     laid_out,
     precise,
+    problem_of,
 )
-from ..torch_internals import NoAutocast, flop_registries, hide_from_dynamo
+from ..torch_internals import NoAutocast, hide_from_dynamo
 from . import passes, plain, route
+from .obstacles import foreign
 from .passes import KernelName
-
-# The compiler's disk caches know a graph by its operators and their arguments, but hold the route that `soag::pool`
-# took and the sizes that `soag::pool_forward` gave. Both take this number, which changes with the installed code.
-BUILD = sum(zlib.crc32(p.read_bytes()) for p in Path(__file__).parents[1].rglob("*") if p.suffix in (".py", ".so"))
-OPERANDS = "Tensor x, Tensor weight_a, Tensor weight_b, Tensor? bias_a, Tensor? bias_b"
-IMAGE = "Tensor? mask=None, int channel_dim=1"
-GATE = "Tensor? norm_weight, Tensor? norm_bias, Tensor weight1, Tensor bias1, Tensor weight2, Tensor bias2"
-CHOICE = (
-    "Tensor? mask, str backend, str form, str rounding, int channel_dim, bool channels_last, "
-    "str norm, float eps, str activation, float low, float high"
-)
-library = torch.library.Library("soag", "DEF")
-for schema in (
-    f"pool({OPERANDS}, str? backend, str? form, int build, {IMAGE}) -> Tensor",
-    f'pool_forward({OPERANDS}, str backend, str form, int build=0, {IMAGE}, str rounding="none") -> (Tensor, Tensor)',
-    f"pool_backward({OPERANDS}, str backend, str form, MemoryFormat layout, Tensor saved, Tensor dz, "
-    f'bool need_input, bool need_weights, {IMAGE}, str rounding="none") -> Tensor[]',
-    f"layer_forward({OPERANDS}, {GATE}, Tensor(a!)? mean, Tensor(b!)? variance, Tensor(c!)? count, {CHOICE}, "
-    "float momentum, bool keep) -> Tensor[]",
-    f"layer_backward({OPERANDS}, {GATE}, Tensor? mean, Tensor? variance, Tensor? count, {CHOICE}, "
-    "Tensor[] saved, Tensor dy, bool need_input, bool need_weights, bool need_gate) -> Tensor[]",
-):
-    library.define(schema, tags=(torch.Tag.pt2_compliant_tag, torch.Tag.needs_exact_strides))
+from .schemas import BUILD, library, teach_flop_counters
 
 
 def contiguous(tensors: Any) -> Any:
@@ -79,7 +55,7 @@ def pool(
     channel_dim: int = 1,
 ) -> Tensor:
     weights = Weights(weight_a, weight_b, bias_a, bias_b)
-    if cause := route.foreign((x, mask, *weights)):
+    if cause := foreign((x, mask, *weights)):
         chosen = route.as_drawn(x, cause)
     else:
         chosen = route.resolve(x, mask, channel_dim, weights, backend, form)
@@ -110,7 +86,7 @@ class PoolCall:
         channels_last = is_channels_last(x, channel_dim) if layout is None else layout != torch.contiguous_format
         self.x, self.weights = laid_out(x, channel_dim, channels_last), contiguous(weights)
         self.mask = None if mask is None else mask.contiguous()
-        self.problem = passes.problem_of(self.x, mask, channel_dim, weights, rounding, form)
+        self.problem = problem_of(self.x, mask, channel_dim, weights, rounding, form)
 
     def outputs(self) -> tuple[tuple[tuple[int, ...], torch.dtype], ...]:
         """The shapes and types of `z` and of what is saved."""
@@ -157,37 +133,38 @@ def pool_backward(*arguments: Any) -> list[Tensor]:
 
 def layer_call(arguments: tuple[Any, ...]) -> tuple[Problem, tuple[Any, ...]]:
     """The problem, and the first five arguments of the layer's passes."""
-    mask, _, form, rounding, channel_dim, channels_last = arguments[14:20]
+    mask, _, form, rounding, channel_dim, channels_last = arguments[12:18]
     x, mask = laid_out(arguments[0], channel_dim, channels_last), None if mask is None else mask.contiguous()
     weights, gate = contiguous(Weights(*arguments[1:5])), contiguous(Gate(*arguments[5:11]))
-    running, rule = contiguous(Running(*arguments[11:14])), Rule(*arguments[20:25])
-    problem = passes.problem_of(x, mask, channel_dim, weights, rounding, form, rule, gate, running)
+    buffers, rule = [tensor.contiguous() for tensor in arguments[11]], Rule(*arguments[18:23])
+    running = Running(count=buffers[0]) if len(buffers) == 1 else Running(*buffers)
+    problem = problem_of(x, mask, channel_dim, weights, rounding, form, rule, gate, running)
     return problem, (x, mask, weights, gate, running)
 
 
 def layer_passes(arguments: tuple[Any, ...]) -> tuple[Passes, tuple[Any, ...]]:
     problem, operands = layer_call(arguments)
-    return passes.planned(arguments[15], problem), operands
+    return passes.planned(arguments[13], problem), operands
 
 
 def layer_forward(*arguments: Any) -> list[Tensor]:
     """Returns `y`, and then what is saved."""
     with torch.no_grad(), NoAutocast():
         found, operands = layer_passes(arguments)
-        y, saved = found.layer(*operands, *arguments[25:])
+        y, saved = found.layer(*operands, *arguments[23:])
     return [y, *saved]
 
 
 def fake_layer_backward(*arguments: Any) -> list[Tensor]:
-    (x, _, weights, gate, _), (need_input, need_weights, need_gate) = layer_call(arguments)[1], arguments[27:]
+    (x, _, weights, gate, _), (need_input, need_weights, need_gate) = layer_call(arguments)[1], arguments[25:]
     return empty_gradients(need_input and [x], need_weights and weights, need_gate and gate)
 
 
 def layer_backward(*arguments: Any) -> list[Tensor]:
     """Returns those of `dx` and the parameters' gradients that exist and are needed, in order."""
     with torch.no_grad(), NoAutocast():
-        (found, operands), (saved, dy, *needs) = layer_passes(arguments), arguments[25:]
-        dy, saved = laid_out(dy, *arguments[18:20]), tuple(tensor.contiguous() for tensor in saved)
+        (found, operands), (saved, dy, *needs) = layer_passes(arguments), arguments[23:]
+        dy, saved = laid_out(dy, *arguments[16:18]), tuple(tensor.contiguous() for tensor in saved)
         dx, *grads = found.layer_backward(*operands, saved, dy, *needs)
     return present([dx], *grads)
 
@@ -198,34 +175,3 @@ for operator in (pool_forward, pool_backward, layer_forward, layer_backward):
     library.impl(operator.__name__, hide_from_dynamo(operator), "CompositeExplicitAutograd")
 for fake in (fake_pool_forward, fake_pool_backward, fake_layer_backward):
     torch.library.register_fake(f"soag::{fake.__name__.removeprefix('fake_')}", fake, lib=library)
-
-
-def pool_flops(
-    x: Tensor, weight: Tensor, form: Form, need_input: bool | None = None, need_weights: bool = False
-) -> int:
-    """Twice the multiply-adds that a form needs: forward if `need_input` is None, and otherwise backward."""
-    batch, (width, channels) = x.shape[0], weight.shape[:2]
-    pixels, triangle = x.numel() // max(batch * channels, 1), channels * (channels + 1) // 2
-    uses = 1 if need_input is None else need_input + need_weights
-    if form == "streamed":
-        return 2 * batch * uses * 2 * width * channels * pixels
-    over_pixels = triangle if need_input is None else need_input * channels * channels
-    return 2 * batch * (pixels * over_pixels + uses * width * (triangle + 2 * channels))
-
-
-def layer_flops(arguments: tuple[Any, ...], *needs: bool) -> int:
-    x, weight, weight1, weight2, form = (arguments[index] for index in (0, 1, 7, 9, 16))
-    gate = 2 * x.shape[0] * (weight1.numel() + weight2.numel()) * (1 + sum(needs[2:]))
-    return gate + pool_flops(x, weight, form, *needs[:2])
-
-
-def teach_flop_counters() -> None:
-    """Gives any active `FlopCounterMode` our formulas. Registering them at import would also import Triton."""
-    if torch.compiler.is_dynamo_compiling():
-        return
-    soag = torch.ops.soag
-    for registry in flop_registries():
-        registry.setdefault(soag.pool_forward, lambda *given, **_: pool_flops(*given[:2], given[6]))
-        registry.setdefault(soag.pool_backward, lambda *given, **_: pool_flops(*given[:2], given[6], *given[10:12]))
-        registry.setdefault(soag.layer_forward, lambda *given, **_: layer_flops(given))
-        registry.setdefault(soag.layer_backward, lambda *given, **_: layer_flops(given, *given[27:]))

@@ -10,10 +10,10 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from ..backends.aten import moments
+from ..backends import algebra
 from ..backends.gate import cast
-from ..backends.protocol import Form
-from ..operands import Weights, autocast_enabled, precise
+from ..operands import Form, Weights, autocast_enabled, precise
+from ..torch_internals import has_fp64
 
 
 def autocast_off(x: Tensor) -> AbstractContextManager[object]:
@@ -64,8 +64,8 @@ def pool_streamed(x: Tensor, mask: Tensor | None, channel_dim: int, *weights: An
 def pool(x: Tensor, mask: Tensor | None, channel_dim: int, weights: Weights, form: Form) -> Tensor:
     if form == "streamed":
         return pool_streamed(x, mask, channel_dim, *weights)
-    dtype = torch.float64 if moments.has_fp64(x.device) else torch.float32
+    dtype = torch.float64 if has_fp64(x.device) else torch.float32
     real = None if mask is None else mask.flatten(1)[:, None]
     with nullcontext() if dtype == torch.float64 else autocast_off(x):
-        mean, covariance = moments.statistics(x.movedim(channel_dim, 1).flatten(2).to(dtype), real)
-        return moments.contract(mean, covariance, cast(weights, dtype), real).to(precise(x.dtype))
+        mean, covariance = algebra.statistics(x.movedim(channel_dim, 1).flatten(2).to(dtype), real)
+        return algebra.contract(mean, covariance, cast(weights, dtype), real).to(precise(x.dtype))

@@ -1,7 +1,7 @@
 """Decides where a call goes. Nothing else does."""
 
 import threading
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any, Literal, NamedTuple, get_args
 
@@ -9,10 +9,13 @@ import torch
 from torch import Tensor
 
 from .. import torch_internals as internals
-from ..backends import aten
-from ..backends.protocol import Form, Passes, Problem, Rounding
+from ..backends import costs
+from ..backends.protocol import Passes
 from ..operands import (
+    Form,
     Image,
+    Problem,
+    Rounding,
     StockGate,
     Weights,
     autocast_enabled,
@@ -22,16 +25,16 @@ from ..operands import (
     gate_fits,
     is_recorded,
     laid_out,
+    problem_of,
 )
-from ..torch_internals import ORDINARY, TRACED, hint, is_undisturbed, signatures
+from ..torch_internals import ORDINARY, hint, is_undisturbed, signatures
 from . import passes
+from .obstacles import foreign, is_compiling, obstacle, overriding_mode
 from .passes import KernelName
 
 BackendName = Literal["triton", "cpu", "aten", "reference"]
 Mode = Literal["direct", "operators", "traced", "plain", "modules"]
 BACKENDS, FORMS = get_args(BackendName), get_args(Form)
-# Subclasses whose `__torch_function__` only passes metadata along, by package and name.
-CARRIERS = {("monai", "MetaTensor"), ("torchvision", "TVTensor")}
 MOST_PLANS = 1024
 
 
@@ -156,7 +159,7 @@ def decide(
     own = (*gate.parameters, *gate.running) if gate else ()
     if gate and not (foreign(own) or obstacle(own)) and gate_fits(x, channel_dim, len(weights.weight_a), gate):
         tensors, whole = (*tensors, *own), (gate.rule, gate.parameters, gate.running)
-    problem = passes.problem_of(x, mask, channel_dim, weights, rounding(x), route.form, *whole)
+    problem = problem_of(x, mask, channel_dim, weights, rounding(x), route.form, *whole)
     route = route._replace(
         gate="fused" if whole else "modules", mode="operators" if internals.is_watched() else "direct"
     )
@@ -218,7 +221,7 @@ def cheaper(moments: float, streamed: float) -> Form:
 
 def plain_form(problem: Problem) -> Form:
     """Plain moments are in fp64, where autocast cannot reach their backward pass. Rounded products are cheaper."""
-    return cheaper(*aten.costs(problem)) if problem.exact else "streamed"
+    return cheaper(*costs.in_torch(problem)) if problem.exact else "streamed"
 
 
 def sketch(x: Tensor, channel_dim: int, weights: Weights) -> Problem:
@@ -235,53 +238,11 @@ def rounding(x: Tensor) -> Rounding:
     """What plain PyTorch would round the operands of a convolution of `x` to."""
     if x.dtype != torch.float64 and autocast_enabled(x):
         return "bfloat16" if torch.get_autocast_dtype(x.device.type) == torch.bfloat16 else "float16"
-    if x.is_cuda and x.dtype == torch.float32 and internals.cuda_convolutions_round() and has_tf32(x.get_device()):
+    if (
+        x.is_cuda
+        and x.dtype == torch.float32
+        and internals.cuda_convolutions_round()
+        and internals.has_tf32(x.get_device())
+    ):
         return "tf32"
     return "none"
-
-
-@internals.constant_while_compiling
-def has_tf32(device: int) -> bool:
-    """A graph may be traced with fake CUDA tensors on a machine that has no GPU."""
-    if device not in tf32_devices:
-        old = torch.version.hip or (torch.cuda.is_available() and torch.cuda.get_device_capability(device) < (8, 0))
-        tf32_devices[device] = not old
-    return tf32_devices[device]
-
-
-tf32_devices: dict[int, bool] = {}
-is_compiling = torch.compiler.is_dynamo_compiling
-
-
-def overriding_mode() -> str | None:
-    """Torch's own function modes place tensors or record calls. Any other may change what a projection computes."""
-    for mode in internals.function_modes():
-        if not type(mode).__module__.startswith("torch."):
-            return f"the function mode {type(mode).__name__} is active"
-    return None
-
-
-def foreign(tensors: Iterable[Tensor | None]) -> str | None:
-    """Why these tensors must meet the reference's own operators."""
-    for tensor in tensors:
-        kind = type(tensor)
-        if isinstance(tensor, Tensor) and kind not in ORDINARY and kind not in TRACED and overrides_operators(kind):
-            return f"{kind.__name__} is a tensor subclass with operators of its own"
-    return None
-
-
-@internals.constant_while_compiling
-def overrides_operators(kind: Any) -> bool:
-    owner = next(base for base in kind.__mro__ if "__torch_function__" in vars(base))
-    if (owner.__module__.partition(".")[0], owner.__name__) in CARRIERS:
-        return kind.__torch_dispatch__ is not Tensor.__torch_dispatch__
-    return internals.has_own_operators(kind)
-
-
-def obstacle(tensors: Iterable[Tensor | None]) -> str | None:
-    """Why no backend can take these tensors, though their values may be used."""
-    if transform := internals.transform():
-        return f"{transform} is active"
-    if not is_compiling() and not all(tensor is None or internals.is_in_memory(tensor) for tensor in tensors):
-        return "a tensor is batched, wrapped or lazy, so its values are not in memory"
-    return None

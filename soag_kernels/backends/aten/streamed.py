@@ -9,20 +9,16 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from ...operands import Weights
+from ..algebra import counts
 from ..gate import cast, shaped_like
 from ..protocol import Passes, Problem
-from .moments import counts
-
-
-def product_type(problem: Problem) -> torch.dtype:
-    return problem.dtype if problem.rounding in ("none", "tf32") else getattr(torch, problem.rounding)
 
 
 class Streamed(Passes):
     def __init__(self, problem: Problem) -> None:
         super().__init__(problem)
         batch, channels, pixels, channels_last, _ = problem.image
-        self.dtype = product_type(problem)
+        self.dtype = problem.product_type
         self.layout = torch.channels_last if channels_last else torch.contiguous_format
         self.joins_weights = batch * pixels >= channels  # Joining the weights or the results costs a copy of them.
 
