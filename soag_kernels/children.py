@@ -4,6 +4,7 @@ from typing import Any
 
 from torch import nn
 
+from .norm import AnyBatchNorm1d
 from .operands import Gate, Rule, Running, StockGate, Weights
 from .torch_internals import stock_children
 
@@ -27,12 +28,12 @@ def read(layer: Any, gated: bool) -> tuple[Weights | None, StockGate | None]:
     kind, activation = type(norm), "relu" if type(act) is nn.ReLU else "silu" if type(act) is nn.SiLU else None
     if norm is None or not activation or type(fc1) is not nn.Linear or type(fc2) is not nn.Linear:
         return weights, None
-    running, momentum = NO_STATISTICS, 0.0
+    running, momentum, least = NO_STATISTICS, 0.0, norm.min_batch if kind is AnyBatchNorm1d else 2
     if kind is nn.Identity:
         name, eps = "none", 0.0
     elif kind is nn.LayerNorm and norm.normalized_shape == (fc1.in_features,) and norm.eps > 0:
         name, eps = "layer", norm.eps
-    elif kind is nn.BatchNorm1d and norm.eps > 0:
+    elif (kind is nn.BatchNorm1d or kind is AnyBatchNorm1d) and norm.eps > 0:
         mean, variance = of_norm.get("running_mean"), of_norm.get("running_var")
         name, eps = "batch" if norm.training or mean is None else "running", norm.eps
         if (mean is None) != (variance is None):
@@ -45,4 +46,4 @@ def read(layer: Any, gated: bool) -> tuple[Weights | None, StockGate | None]:
         return weights, None
     linear = of_fc1.get("weight"), of_fc1.get("bias"), of_fc2.get("weight"), of_fc2.get("bias")
     gate = Gate._make((of_norm.get("weight"), of_norm.get("bias"), *linear))
-    return weights, StockGate._make((gate, running, Rule._make((name, eps, activation, *layer.gain)), momentum))
+    return weights, StockGate._make((gate, running, Rule._make((name, eps, activation, *layer.gain)), momentum, least))

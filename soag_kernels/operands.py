@@ -75,6 +75,7 @@ class StockGate(NamedTuple):
     running: Running
     rule: Rule
     momentum: float | None
+    min_batch: int = 2  # Below this, the norm "batch" is left to its module.
 
 
 class Problem(NamedTuple):
@@ -253,7 +254,7 @@ def gate_fits(x: Tensor, channel_dim: int, width: int, gate: StockGate) -> bool:
     """Whether the passes can run this gate. Otherwise its modules are called, and raise any error themselves."""
     (norm_weight, norm_bias, *linear), (mean, variance, count) = gate.parameters, gate.running
     norm = [tensor for tensor in (norm_weight, norm_bias, mean, variance) if tensor is not None]
-    if any(tensor is None for tensor in linear) or (gate.rule.norm == "batch" and x.shape[0] == 1):
+    if any(tensor is None for tensor in linear) or (gate.rule.norm == "batch" and x.shape[0] < max(2, gate.min_batch)):
         return False
     channels, hidden = x.shape[channel_dim], len(linear[0])
     shapes = [(hidden, width), (hidden,), (channels, hidden), (channels,), *[(width,)] * len(norm)]

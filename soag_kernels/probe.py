@@ -2,7 +2,7 @@
 
 import copy
 from collections import OrderedDict, defaultdict
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any, NamedTuple
 
@@ -23,9 +23,10 @@ TIME_FIRST = 0  # In place of a channel axis: [time, batch, channels].
 
 
 class Output(NamedTuple):
-    """What one call returned. The rest describes that tensor, or the first item of that tuple or list."""
+    """What one call returned. The rest describes that tensor, or the `item` of that tuple or list."""
 
     kind: type
+    item: int | None = None
     shape: tuple[int, ...] = ()
     dtype: torch.dtype | None = None
     device: torch.device | None = None
@@ -39,11 +40,15 @@ class Findings(NamedTuple):
     axes: dict[tuple[int, ...], set[int]]
 
 
-def describe(output: Any) -> Output:
-    x = output[0] if isinstance(output, tuple | list) and output else output
+def describe(output: Any, channels: int | None = None) -> Output:
+    """Of several items it takes the first, or the first that has `channels`."""
+    x, item = output, None
+    if isinstance(output, tuple | list) and output:
+        item = next((index for index, each in enumerate(output) if channels in getattr(each, "shape", ())[1:]), 0)
+        x = output[item]
     if not isinstance(x, Tensor) or x.is_nested:
         return Output(type(output))
-    return Output(type(output), tuple(x.shape), x.dtype, x.device, autocast_enabled(x))
+    return Output(type(output), item, tuple(x.shape), x.dtype, x.device, autocast_enabled(x))
 
 
 @contextmanager
@@ -63,12 +68,12 @@ def undone(model: nn.Module) -> Iterator[None]:
             vars(module).update(state)
 
 
-def probe(model: nn.Module, example: Any, watched: Iterable[nn.Module]) -> Findings:
-    """Calls `model` in eval mode. It leaves hooks and flags behind, so it belongs in `undone`."""
+def probe(model: nn.Module, example: Any, watched: dict[nn.Module, int | None]) -> Findings:
+    """Calls `model` in eval mode, within `undone`. Each watched module comes with its channels, if they are known."""
     found = Findings({module: [] for module in watched}, defaultdict(set))
 
     def note_output(module: nn.Module, _: Any, output: Any) -> None:
-        found.outputs[module].append(describe(output))
+        found.outputs[module].append(describe(output, watched[module]))
 
     def note_axis(module: nn.Module, _: Any, output: Any) -> None:
         time_first = isinstance(module, SEQUENCES) and not module.batch_first

@@ -12,6 +12,7 @@ class Stage(NamedTuple):
     name: str
     channels: int | None = None
     channels_last: bool = False
+    tentative: bool = False  # One of a run of blocks, of which only the last at each resolution ends a stage.
 
 
 def stages_of(model: nn.Module) -> list[Stage]:
@@ -30,14 +31,24 @@ def timm_stages(model: nn.Module) -> list[Stage]:
     modules, last = dict(model.named_modules()), getattr(model, "output_fmt", None) in ("NHWC", "NLC")
     stages = []
     for entry in entries:
-        name = entry["module"]
-        # `features_only` flattens or wraps the network, and drops the stages after the last one that it returns.
-        names = [each for each in (name, name.replace(".", "_", 1), f"body.{name}", f"model.{name}") if each in modules]
-        stages += [Stage(each, entry["num_chs"], last) for each in names[:1]]
+        name = next((each for each in spellings(entry["module"]) if each in modules), None)
+        if name is None:  # `features_only` drops the stages after the last one that it returns.
+            continue
+        if type(blocks := modules[name]) is nn.ModuleList:
+            name = f"{name}.{len(blocks) - 1}"
+        stages.append(Stage(name, entry["num_chs"], last))
     return stages
+
+
+def spellings(name: str) -> list[str]:
+    """`features_only` flattens or wraps a network, and Twins and MViTv2 say "block" for "blocks" and "stages"."""
+    names = [name, name.replace("block.", "blocks."), name.replace("block.", "stages."), name.replace(".", "_", 1)]
+    return [prefix + each for prefix in ("", "body.", "model.") for each in names]
 
 
 def torchvision_stages(model: nn.Module) -> list[Stage]:
     if not any(kind.__module__.startswith("torchvision.") for kind in type(model).__mro__):
         return []
-    return [Stage(name) for name, _ in model.named_children() if re.fullmatch(r"layer\d", name)]
+    names = [name for name, _ in model.named_modules()]
+    stages = [Stage(name) for name in names if re.fullmatch(r"layer\d|trunk_output\.\w+|encoder\.layers\.\w+", name)]
+    return stages or [Stage(name, tentative=True) for name in names if re.fullmatch(r"features\.\w+", name)]

@@ -2,21 +2,20 @@
 
 import difflib
 from collections.abc import Iterable
-from functools import partial
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, TypeVar
 
-from torch import Tensor, nn
+from torch import nn
 
 from .layer import FusedSoAG
 from .norm import AnyBatchNorm1d
 from .operands import FLOAT_TYPES, check_channel_dim
 from .probe import TIME_FIRST, Findings, probe, undone
 from .reference import SoAG
+from .sites import Site, Tripped
 from .stages import Stage, stages_of
 from .torch_internals import is_compiled
 
 Model = TypeVar("Model", bound=nn.Module)
-CONTAINERS = (nn.Sequential, nn.ModuleList, nn.ModuleDict)
 INSERTED = {"width": 64, "gain": (0, 2), "gate_bias": 0, "norm_layer": AnyBatchNorm1d}
 
 
@@ -57,14 +56,12 @@ def insert(model: Model, example_input: Any, *, after: str | Iterable[str] | Non
     """
     check_model(model)
     check_changeable(model)
-    sites = [Site.of(model, stage) for stage in chosen(model, after)]
-    with undone(model):
-        for site in sites:
-            site.reserve()
-        found = probe(model, example_input, [site.host for site in sites])
+    sites = [Site(model, stage) for stage in chosen(model, after)]
+    found = survey(model, example_input, sites)
+    sites = [site for site in sites if not site.stage.tentative] or stage_ends(sites, found)
     layers = [layer_for(model, site, found, options) for site in sites]
     for site, layer in zip(sites, layers, strict=True):
-        site.attach(layer, all(issubclass(output.kind, Tensor) for output in found.outputs[site.host]))
+        site.attach(layer, found.outputs[site.host][0].item)
     return model
 
 
@@ -79,10 +76,11 @@ def check_changeable(model: nn.Module) -> None:
 
 def chosen(model: nn.Module, after: str | Iterable[str] | None) -> list[Stage]:
     stages = {stage.name: stage for stage in stages_of(model)}
-    if after is None and not stages:
-        raise ValueError(f"insert knows no stages of a {type(model).__name__}: pass after=[names of its modules]")
-    one = isinstance(after, str | nn.Module) or not isinstance(after, Iterable)
-    names: list[Any] = list(stages) if after is None else [after] if one else list(after)
+    if after is None:
+        if not stages:
+            raise ValueError(f"insert knows no stages of a {type(model).__name__}: pass after=[names of its modules]")
+        return list(stages.values())
+    names = [after] if isinstance(after, str | nn.Module) or not isinstance(after, Iterable) else list(after)
     if not names:
         raise ValueError("after is empty, expected at least one name")
     modules, seen = dict(model.named_modules(remove_duplicate=False)), dict[nn.Module, str]()
@@ -95,68 +93,24 @@ def chosen(model: nn.Module, after: str | Iterable[str] | None) -> list[Stage]:
         if modules[name] in seen:
             raise ValueError(f"after holds {seen[modules[name]]!r} and {name!r}, expected each module only once")
         seen[modules[name]] = name
-    return [stages.get(name, Stage(name)) for name in names]
+    return [stages.get(name, Stage(name))._replace(tentative=False) for name in names]
 
 
-class Site(NamedTuple):
-    """Where a layer goes. A plain `Sequential` takes it as its last child, and any other `host` calls it from a hook.
-
-    A container would run a new child as one of its own, so a hooked one keeps its layer in `home`, further down.
-    """
-
-    stage: Stage
-    host: nn.Module
-    home: nn.Module
-    path: tuple[str, ...]  # From the host to the hooked layer.
-
-    @classmethod
-    def of(cls, model: nn.Module, stage: Stage) -> "Site":
-        host = home = model.get_submodule(stage.name)
-        path = []
-        while isinstance(home, CONTAINERS) and len(home):
-            name, home = next(home.named_children())
-            path.append(name)
-        key = "soag" + "_outer" * len(path)
-        if hasattr(host, "soag") or hasattr(home, key):
-            raise ValueError(f"{stage.name!r} already has an inserted layer, expected a module without one")
-        return cls(stage, host, home, (*path, key))
-
-    @property
-    def is_sequence(self) -> bool:
-        return type(self.host).forward is nn.Sequential.forward and "forward" not in vars(self.host)
-
-    def reserve(self) -> None:
-        if not self.is_sequence:
-            self.home.add_module(self.path[-1], Tripwire(self.stage.name))
-
-    def attach(self, layer: nn.Module, returns_tensor: bool) -> None:
-        if self.is_sequence and returns_tensor:
-            self.host.add_module("soag", layer)
-        else:
-            self.home.add_module(self.path[-1], layer)
-            self.host.register_forward_hook(partial(run_inserted, self.path), prepend=True)
+def survey(model: nn.Module, example_input: Any, sites: list[Site]) -> Findings:
+    """One forward pass, and one more each time that a site has to move its layer."""
+    while True:
+        try:
+            with undone(model):
+                for site in sites:
+                    site.reserve()
+                return probe(model, example_input, {site.host: site.stage.channels for site in sites})
+        except Tripped as tripped:
+            tripped.site.descend()
 
 
-class Tripwire(nn.Module):
-    """Stands where a hooked layer will, in case the model would call that by itself."""
-
-    def __init__(self, name: str) -> None:
-        super().__init__()
-        self.name = name
-
-    def forward(self, *_: Any, **__: Any) -> None:
-        raise ValueError(f"{self.name!r} runs whatever children it has, so it cannot hold a layer: name one of those")
-
-
-def run_inserted(path: tuple[str, ...], host: nn.Module, _: Any, output: Any) -> Any:
-    """The forward hook, which pickles name. It finds the layer from `host`, so that a copy runs its own."""
-    layer = host
-    for name in path:
-        layer = getattr(layer, name)
-    if not isinstance(output, tuple | list):
-        return layer(output)
-    items = [layer(output[0]), *output[1:]]
-    return type(output)(*items) if hasattr(output, "_fields") else type(output)(items)
+def stage_ends(sites: list[Site], found: Findings) -> list[Site]:
+    """The last block at each of the last four resolutions. The axis before the last is a side in every layout."""
+    return list({output.shape[-2]: site for site in sites for output in found.outputs[site.host]}.values())[-4:]
 
 
 def layer_for(model: nn.Module, site: Site, found: Findings, options: dict[str, Any]) -> FusedSoAG:
@@ -174,8 +128,9 @@ def layer_for(model: nn.Module, site: Site, found: Findings, options: dict[str, 
             )
     first = outputs[0]
     axis = channel_axis(site.stage, first.shape, found.axes[first.shape], options.get("channel_dim"))
-    if len(sizes := {output.shape[axis] for output in outputs}) > 1:
-        raise ValueError(f"{name!r} is shared, and returns {sorted(sizes)} channels, expected the same in every call")
+    if len({(output.item, len(output.shape), output.shape[axis]) for output in outputs}) > 1:
+        shapes = [output.shape for output in outputs]
+        raise ValueError(f"{name!r} is shared, and returns shapes {shapes}, expected the same channels in every call")
     dtype = first.dtype
     if first.autocast:
         dtype = next((each.dtype for each in model.parameters() if each.dtype in FLOAT_TYPES), None)

@@ -115,6 +115,11 @@ def transform() -> str | None:
     return "forward-mode differentiation" if forward_ad._current_level >= 0 else None
 
 
+def is_in_backward() -> bool:
+    """Whether autograd is running a backward pass, as when checkpointing repeats a forward one."""
+    return not torch.compiler.is_dynamo_compiling() and torch._C._current_graph_task_id() != -1
+
+
 def is_watched() -> bool:
     """Whether a dispatch mode is active, which would not see a kernel that was called directly."""
     return torch._C._len_torch_dispatch_stack() > 0 or is_in_torch_dispatch_mode()

@@ -19,7 +19,7 @@ NOT_RUNNING = Running()
 
 def layer(plan: Plan, x: Tensor, mask: Tensor | None, weights: Weights, stock: StockGate) -> Tensor:
     """`y`, for a plan whose gate is fused."""
-    gate, running, _, momentum = stock
+    gate, running, _, momentum, _ = stock
     if momentum is None:
         momentum = 0.0 if running.count is None else 1 / (int(running.count) + 1)
     if plan.carried or not plan.dense:

@@ -118,7 +118,7 @@ def choose(
         described,
         channel_dim,
         type(channel_dim),
-        gate and gate.rule,
+        gate and (gate.rule, gate.min_batch),
         mixable,
         forced.backend,
         forced.form,
