@@ -2,6 +2,7 @@
 
 import importlib
 import importlib.util
+import itertools
 from contextlib import contextmanager
 from dataclasses import dataclass
 
@@ -73,6 +74,25 @@ def over(targets, types=None):
     return pytest.mark.parametrize(("target", "dtype"), cases, ids=lambda value: str(value).removeprefix("torch."))
 
 
+def crossed(targets, types, cases):
+    """Parametrises a test over `target`, `dtype`, `channels_last` and `case`.
+
+    The interpreter is slow, so there each case takes both layouts, and the types take turns.
+    """
+    rows = []
+    for target in targets:
+        served = [dtype for dtype in types if target.serves(dtype)]
+        for (index, value), channels_last in itertools.product(enumerate(cases), (False, True)):
+            turn = [served[(2 * index + channels_last) % len(served)]]
+            rows += [case(target, dtype, channels_last, value) for dtype in (turn if target.interpreted else served)]
+    names = {True: "channels_last", False: "contiguous"}
+    return pytest.mark.parametrize(
+        ("target", "dtype", "channels_last", "case"),
+        rows,
+        ids=lambda value: names[value] if isinstance(value, bool) else str(value).removeprefix("torch."),
+    )
+
+
 def in_layout(x, channels_last):
     return x.movedim(1, -1).contiguous().movedim(-1, 1) if channels_last else x.contiguous()
 
@@ -83,48 +103,81 @@ def sample(shape, dtype=torch.float32, device="cpu", channels_last=False):
     return in_layout(x.to(device, dtype), channels_last)
 
 
+def zeroed(tensor, mask, channel_dim):
+    return tensor if mask is None else tensor.where(mask.unsqueeze(channel_dim), 0)
+
+
+def random_mask(x, channel_dim=1):
+    """Padding in the first sample, holes in the second, nothing real in the third, and so on."""
+    mask = torch.rand(x.select(channel_dim, 0).shape) < 0.7
+    rows = mask.view(len(x), -1)
+    rows[0::4], rows[2::4], rows[3::4] = torch.arange(rows.shape[1]) <= rows.shape[1] * 0.6, False, True
+    return mask.to(x.device)
+
+
 class Pool(nn.Module):
     """`second_order_pool` with its weights as parameters. A fresh gate would hide an error in `z`."""
 
-    def __init__(self, channels, width, biases=(True, True)):
+    def __init__(self, channels, width, biases=(True, True), channel_dim=1):
         super().__init__()
         self.weight_a, self.weight_b = (nn.Parameter(torch.randn(width, channels) / channels**0.5) for _ in "ab")
         self.bias_a, self.bias_b = (nn.Parameter(torch.randn(width) / 2) if on else None for on in biases)
+        self.channel_dim = channel_dim
 
-    def forward(self, x):
-        return second_order_pool(x, self.weight_a, self.weight_b, self.bias_a, self.bias_b)
+    def forward(self, x, mask=None):
+        weights = self.weight_a, self.weight_b, self.bias_a, self.bias_b
+        return second_order_pool(x, *weights, mask=mask, channel_dim=self.channel_dim)
 
-    def as_drawn(self, x):
-        pixels = x.flatten(2).mT
-        project = nn.functional.linear
-        return (project(pixels, self.weight_a, self.bias_a) * project(pixels, self.weight_b, self.bias_b)).mean(1)
+    def as_drawn(self, x, mask=None):
+        pixels, project = (
+            zeroed(x, mask, self.channel_dim).movedim(self.channel_dim, -1).flatten(1, -2),
+            nn.functional.linear,
+        )
+        products = project(pixels, self.weight_a, self.bias_a) * project(pixels, self.weight_b, self.bias_b)
+        if mask is None:
+            return products.mean(1)
+        real = mask.flatten(1)[:, :, None]
+        return (products * real).mean(1) * (real.shape[1] / real.sum(1).clamp(min=1).double()).to(x.dtype)
 
 
-def check_pool(target, pool, x, dz=None):
+def check_pool(target, pool, x, dz=None, mask=None):
     if dz is None:
         dz = torch.randn(x.shape[0], pool.weight_a.shape[0]).to(x)
 
     def as_drawn(dtype):
         twin = reference_of(pool, dtype)
-        return results(twin, x.to(dtype), dz, twin.as_drawn)
+        return results(twin, x.to(dtype), dz, lambda x: twin.as_drawn(x, mask))
 
     with target.forced():
-        got = results(pool, x, dz)
+        got = results(pool, x, dz, lambda x: pool(x, mask))
     assert got["y"].dtype == (torch.float64 if x.dtype == torch.float64 else torch.float32)
     assert_accurate(got, as_drawn(torch.float64), x.dtype, lambda: as_drawn(x.dtype))
     return got
 
 
-def check_layer(target, layer, x, dy=None):
+def check_layer(target, layer, x, dy=None, mask=None):
+    """Also compares any running statistics after the call."""
     if dy is None:
         dy = torch.randn_like(x)
+
+    def outcome(model, x):
+        return results(model, x, dy, lambda x: model(x, mask)) | dict(model.named_buffers())
+
     exact, plain = reference_of(layer), reference_of(layer, x.dtype)
     with target.forced():
-        assert explain(layer, x)[:2] == (target.backend, target.form)
-        got = results(layer, x, dy)
+        assert explain(layer, x, mask)[:2] == (target.backend, target.form)
+        got = outcome(layer, x)
     assert got["y"].dtype == got["dx"].dtype == x.dtype
-    assert_accurate(got, results(exact, x.double(), dy), x.dtype, lambda: results(plain, x, dy))
+    assert_accurate(got, outcome(exact, x.double()), x.dtype, lambda: outcome(plain, x))
     return got
+
+
+def off_the_kink(layer):
+    """Puts each ReLU's input far to one side of zero, where rounding alone would switch a gradient."""
+    with torch.no_grad():
+        layer.fc1.bias.copy_(6 - 12 * (torch.arange(layer.hidden) % 3 == 1))
+        layer.fc2.weight /= 4
+    return layer
 
 
 def same_order(a, b):

@@ -1,12 +1,16 @@
 """Inputs on which careless arithmetic fails."""
 
+from contextlib import nullcontext
+
 import pytest
 import torch
 from dropin import layouts
-from routes import ALL, CPU, KERNELS, PLAIN, Pool, check_pool, in_layout, over, sample
+from routes import ALL, CPU, KERNELS, PLAIN, Pool, case, check_pool, in_layout, over, random_mask, sample
 
-from soag_kernels import FusedSoAG, routing
-from soag_kernels.testing import relative_error
+from soag_kernels import FusedSoAG, second_order_pool, use_backend
+from soag_kernels.engine import passes
+from soag_kernels.operands import Problem, image_of
+from soag_kernels.testing import assert_accurate, reference_of, relative_error, results
 
 ROUTES = KERNELS + PLAIN
 
@@ -55,14 +59,46 @@ def test_a_large_mean_survives_bf16_inputs(target, channels_last, mean, spread):
     check_pool(target, zero_sum_pool(16, 32, "cpu").bfloat16(), x)
 
 
-@over(ROUTES)
-@pytest.mark.parametrize("ratio", [3, 10, 100])
-def test_the_moments_form_loses_no_more_than_its_stated_limit(target, ratio):
-    pool, x = zero_sum_pool(16, 32, target.device), shared_signal(ratio, target.device)
-    with target.forced(), torch.backends.cudnn.flags(enabled=True, allow_tf32=False):
-        z = pool(x)
-    limit = max(2e-5, 6e-7 * ratio**2 if target.form == "moments" else 0)  # Typically 4e-7 ratio².
-    assert relative_error(z, pool.double().as_drawn(x.double())) <= limit
+# Forcing the moments form elsewhere overrides the plan, which would not choose it for these inputs.
+EXACT = [(t, torch.float32) for t in ALL if t.backend != "triton" or t.form == "streamed"]
+EXACT += [(t, torch.float64) for t in CPU]
+
+
+@pytest.mark.parametrize(("target", "dtype"), [case(*each) for each in EXACT], ids=str)
+@pytest.mark.parametrize(("ratio", "masked"), [(3, False), (10, True), (100, False), (1000, False), (1000, True)])
+def test_filters_that_cancel_a_strong_signal_lose_no_digits(target, dtype, ratio, masked):
+    x = shared_signal(ratio, target.device, (4, 16, 12, 12))
+    x[3] = torch.randn(16, 12, 12)  # An ordinary sample among them.
+    mask = random_mask(x) if masked else None
+    check_pool(target, zero_sum_pool(16, 32, target.device).to(dtype), in_layout(x.to(dtype), masked), mask=mask)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
+@pytest.mark.parametrize("route", ["default", "aten", "vmap", "compiled", "penalty"])
+def test_no_route_chooses_a_form_that_loses_digits(route, dtype):
+    pool, x = zero_sum_pool(4, 128, "cpu").to(dtype), shared_signal(1000, "cpu", (3, 4, 32, 32)).to(dtype)
+
+    def outcome(model, forward, x):
+        if route != "penalty":
+            return results(model, x, dz, forward)
+        return {"dx": torch.autograd.grad(forward(x.requires_grad_()), x, dz.to(x), create_graph=True)[0]}
+
+    exact, dz = reference_of(pool), torch.randn(3, 128)
+    forward = {"vmap": lambda x: torch.vmap(pool)(x[None])[0], "compiled": torch.compile(pool, backend="aot_eager")}
+    with use_backend("aten") if route == "aten" else nullcontext():
+        got = outcome(pool, forward.get(route, pool), x)
+    assert_accurate(got, outcome(exact, exact.as_drawn, x.double()), dtype, lambda: outcome(pool, pool.as_drawn, x))
+
+
+@over([target for target, dtype in EXACT if dtype == torch.float32])
+def test_a_mean_of_squares_is_not_negative(target):
+    """Colour opponents on a photo that is nearly grey, beside a filter that cancels nothing."""
+    x = (torch.rand(2, 1, 32, 32) * 255 + 0.01 * torch.randn(2, 3, 32, 32)).to(target.device)
+    weight = torch.tensor([[1, -1, 0], [0.5, 0.5, -1], [0.3, -0.7, 0.4], [1, 1, 1]], device=target.device)
+    with target.forced():
+        z = second_order_pool(x, weight, weight)
+    want = (x.double().flatten(2).mT @ weight.double().T).square().mean(1)
+    torch.testing.assert_close(z.double(), want, rtol=1e-2, atol=0)
 
 
 @over([target for target in ROUTES if target.form == "moments"])
@@ -78,8 +114,9 @@ def test_the_moments_form_ignores_the_tf32_switches(target, precision):
     assert relative_error(z, pool.double().as_drawn(x.double())) <= 2e-5
 
 
-@over(KERNELS)
+@over([target for target in KERNELS if (target.backend, target.form) != ("aten", "streamed")])
 def test_small_fp16_gradients_do_not_underflow(target):
+    """The aten backend's streamed form has the reference's convolutions, and underflows as they do."""
     pool, x = Pool(16, 32).to(target.device), 30 * sample((2, 16, 32, 32), torch.float16, target.device)
     with target.forced():
         dz = 1e-4 * torch.randn(2, 32, device=target.device)
@@ -130,8 +167,9 @@ def test_a_non_finite_sample_shows_and_spoils_no_other(target, dtype, channels_l
 @over([target for target in CPU if target.form == "moments"], [torch.bfloat16, torch.float16])
 def test_every_16_bit_value_is_read_and_rounded_as_torch_does(target, dtype):
     x = torch.arange(-(2**15), 2**15).to(torch.int16).view(dtype).reshape(1, 1, 256, 256)
+    factor, problem = torch.tensor([[1.574]]), Problem(image_of(x, None, 1), 1, dtype, x.device, "none", "moments")
     with target.forced():
-        y, gate = routing.kernels("cpu").scale(x, torch.tensor([[0.3]]))
-    want = (x.float() * (1 + gate)).to(dtype)
+        y = passes.planned("cpu", problem._replace(types=(dtype,) * 4)).scale(x, None, factor)
+    want = (x.float() * factor).to(dtype)
     # The bf16 conversion instruction flushes subnormals, which are under 1.2e-38.
     torch.testing.assert_close(y, want, rtol=0, atol=torch.finfo(torch.float32).tiny, equal_nan=True)

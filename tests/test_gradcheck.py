@@ -2,48 +2,48 @@
 
 import pytest
 import torch
-from routes import KERNELS, over, sample
+from dropin import BOTH, kernel_calls
+from routes import KERNELS, over, random_mask, sample
 from torch import nn
 from torch.autograd import gradcheck, gradgradcheck
 
-from soag_kernels import FusedSoAG, routing
+from soag_kernels import FusedSoAG, SecondOrderPool
 
 FP64 = [target for target in KERNELS if target.serves(torch.float64)]
-gates = pytest.mark.parametrize(
-    "gate", [{}, {"norm_layer": nn.LayerNorm}, {"act_layer": nn.Tanh}], ids=["stock", "after a norm", "as modules"]
-)
-BACKWARD_PASSES = {
-    "moments": {"scale_backward", "contract_backward", "moments_backward"},
-    "streamed": {"scale_backward", "stream_backward"},
+LAYERS = {
+    "stock": lambda **place: FusedSoAG(3, 5, rd_channels=4, **place),
+    "batch norm": lambda **place: FusedSoAG(3, 5, norm_layer=nn.BatchNorm1d, gain=(0, 2), **place),
+    "layer norm": lambda **place: FusedSoAG(3, 5, norm_layer=nn.LayerNorm, act_layer=nn.SiLU, **place),
+    "as modules": lambda **place: FusedSoAG(3, 5, act_layer=nn.Tanh, **place),
+    "head": lambda **place: SecondOrderPool(3, 5, **place),
 }
+layers = pytest.mark.parametrize("name", LAYERS)
 
 
-def layer_as_function(channels_last, gate):
-    layer = FusedSoAG(3, 5, rd_channels=4, dtype=torch.float64, **gate)
+def layer_as_function(name, masked_tokens):
+    layer = LAYERS[name](dtype=torch.float64, channel_dim=-1 if masked_tokens else 1)
     names = [name for name, _ in layer.named_parameters()]
-    x = sample((2, 3, 3, 2), torch.float64, channels_last=channels_last).requires_grad_()
+    x = sample((3, 5, 3) if masked_tokens else (3, 3, 3, 2), torch.float64).requires_grad_()
+    mask = random_mask(x, -1) if masked_tokens else None
 
     def call(x, *parameters):
-        return torch.func.functional_call(layer, dict(zip(names, parameters, strict=True)), x)
+        return torch.func.functional_call(layer, dict(zip(names, parameters, strict=True)), (x, mask))
 
     return call, (x, *layer.parameters())
 
 
 @over(FP64)
-@gates
-@pytest.mark.parametrize("channels_last", [False, True])
-def test_gradcheck_passes_through_the_kernels(target, channels_last, gate, monkeypatch):
-    backend, called = routing.kernels(target.backend), set()
-    for name in BACKWARD_PASSES[target.form]:
-        kernel = getattr(backend, name)
-        monkeypatch.setattr(backend, name, lambda *args, name=name, kernel=kernel: called.add(name) or kernel(*args))
-    with target.forced():
-        assert gradcheck(*layer_as_function(channels_last, gate), fast_mode=target.interpreted, check_batched_grad=True)
-    assert called == BACKWARD_PASSES[target.form]
+@layers
+@pytest.mark.parametrize("masked_tokens", [False, True])
+def test_gradcheck_passes_through_the_kernels(target, masked_tokens, name):
+    with target.forced(), kernel_calls() as seen:
+        assert gradcheck(*layer_as_function(name, masked_tokens), fast_mode=target.interpreted, check_batched_grad=True)
+    assert seen == BOTH
 
 
-@over(FP64)
-@gates
-def test_second_derivatives_are_right(target, gate):
+@over([target for target in FP64 if not target.interpreted])
+@layers
+def test_second_derivatives_are_right(target, name):
+    """They are plain PyTorch's, whichever backend ran the forward pass."""
     with target.forced():
-        assert gradgradcheck(*layer_as_function(False, gate), fast_mode=target.interpreted)
+        assert gradgradcheck(*layer_as_function(name, target.form == "moments"), fast_mode=True)

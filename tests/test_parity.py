@@ -3,10 +3,22 @@
 import pytest
 import torch
 from dropin import layouts
-from routes import ALL, CPU, KERNELS, TYPES, Pool, check_layer, check_pool, over, same_order, sample
-from torch import nn
+from routes import (
+    ALL,
+    CPU,
+    KERNELS,
+    TYPES,
+    Pool,
+    check_layer,
+    check_pool,
+    crossed,
+    off_the_kink,
+    over,
+    same_order,
+    sample,
+)
 
-from soag_kernels import FusedSoAG, explain
+from soag_kernels import FusedSoAG
 from soag_kernels.testing import assert_accurate, reference_of, results
 
 pytestmark = pytest.mark.usefixtures("poisoned_buffers")
@@ -31,44 +43,30 @@ LARGE_SHAPES = [
 ]
 
 
-@over(ALL, TYPES)
-@layouts
-@pytest.mark.parametrize(("shape", "width"), SHAPES, ids=str)
-def test_pool_matches_the_reference(target, dtype, channels_last, shape, width):
+@crossed(ALL, TYPES, SHAPES)
+def test_pool_matches_the_reference(target, dtype, channels_last, case):
+    shape, width = case
     check_pool(
         target, Pool(shape[1], width).to(target.device, dtype), sample(shape, dtype, target.device, channels_last)
     )
 
 
-@over([target for target in ALL if not target.interpreted], TYPES)
-@layouts
-@pytest.mark.parametrize(("shape", "width"), LARGE_SHAPES, ids=str)
-def test_pool_matches_across_blocks(target, dtype, channels_last, shape, width):
+@crossed([target for target in ALL if not target.interpreted], TYPES, LARGE_SHAPES)
+def test_pool_matches_across_blocks(target, dtype, channels_last, case):
+    shape, width = case
     check_pool(
         target, Pool(shape[1], width).to(target.device, dtype), sample(shape, dtype, target.device, channels_last)
     )
 
 
-@over(ALL, TYPES)
-@layouts
-@pytest.mark.parametrize(("shape", "width"), [SHAPES[0], *SHAPES[-3:]], ids=str)
-def test_layer_matches_the_reference_and_keeps_the_layout(target, dtype, channels_last, shape, width):
-    layer = FusedSoAG(shape[1], width, act_layer=nn.SiLU, device=target.device, dtype=dtype)
+@crossed(ALL, TYPES, [SHAPES[0], *SHAPES[-3:]])
+def test_layer_matches_the_reference_and_keeps_the_layout(target, dtype, channels_last, case):
+    shape, width = case
+    layer = off_the_kink(FusedSoAG(shape[1], width, device=target.device, dtype=dtype))
     x = sample(shape, dtype, target.device, channels_last)
     got = check_layer(target, layer, x)
     assert same_order(got["y"], x)
     assert same_order(got["dx"], x) or target.backend == "reference"
-
-
-@over(CPU, TYPES)
-@pytest.mark.parametrize(("batch", "channels", "width", "hidden"), [(1, 1, 1, 1), (3, 24, 37, 19), (300, 70, 140, 150)])
-def test_the_gate_kernels_match_the_reference(target, dtype, batch, channels, width, hidden):
-    layer = FusedSoAG(channels, width, rd_channels=hidden, dtype=dtype)
-    with torch.no_grad():
-        layer.fc1.bias.copy_(4 - 8 * (torch.arange(hidden) % 3 == 1))  # Both sides of the ReLU, and far from its kink.
-    x = sample((batch, channels, 3, 2), dtype)
-    check_layer(target, layer, x)
-    assert explain(layer, x).gate == "fused"
 
 
 @over(KERNELS, [torch.bfloat16, torch.float16])
@@ -122,7 +120,7 @@ def test_inference_matches_and_saves_nothing(target, channels_last):
 def test_any_number_of_threads_gives_the_same_result(target, channels_last, threads, shape, width):
     x = sample(shape, channels_last=channels_last)
     check_pool(target, Pool(shape[1], width), x)
-    check_layer(target, FusedSoAG(shape[1], width, act_layer=nn.SiLU), x)
+    check_layer(target, off_the_kink(FusedSoAG(shape[1], width)), x)
 
 
 @over(KERNELS)
