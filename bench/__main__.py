@@ -1,23 +1,24 @@
-"""Times the fused layer against its rivals, on the GPU if there is one. Each run adds to the machine's results file."""
+"""Times the fused layer against its rivals, on the GPU if there is one. Each row is saved as it ends."""
 
 import argparse
+import os
 import sys
-import tempfile
+import time
+from collections.abc import Sequence
 from pathlib import Path
 
 import torch
-from tqdm import tqdm
 
-from soag_kernels.measure import default_device
+from soag_kernels.measure import default_device, keep_pages
 
-from . import plots, suites, tables
+from . import suites, tables
+from .contest import contest
 from .entrants import Setting
-from .results import FOLDER, Results, Row, default_path
-from .session import Session
+from .results import Results, Row, default_path
 
 
-def main() -> int:
-    names = list(suites.default_suites(0))
+def main(argv: Sequence[str] | None = None) -> int:
+    names, gpu_suites = list(suites.default_suites(0)), suites.gpu_suites()
     parser = argparse.ArgumentParser(prog="python -m bench", description=__doc__)
     parser.add_argument("suites", nargs="*", metavar="SUITE", help=f"default: all of {', '.join(names)}")
     parser.add_argument("--quick", action="store_true", help="only the paper's stages, into a file of its own")
@@ -25,41 +26,44 @@ def main() -> int:
     parser.add_argument("--match", default="", metavar="TEXT", help="only rows with this in their name, as in 16x32x32")
     parser.add_argument("--device", choices=("cpu", "cuda"), default=default_device().type)
     parser.add_argument("--output", type=Path, metavar="FILE", help="default: bench/results/HARDWARE.json")
+    parser.add_argument("--compile-only", action="store_true", help="fill Inductor's cache; time and save nothing")
     parser.add_argument("--rehearse", action="store_true", help="try the benchmark's own code, on tiny shapes")
-    arguments = parser.parse_args()
-    if unknown := [name for name in arguments.suites if name not in names]:
-        parser.error(f"there is no suite {unknown[0]!r}, expected any of {', '.join(names)}")
-    if arguments.quick and arguments.suites:
+    options = parser.parse_args(argv)
+    every = suites.default_suites(options.seed) | gpu_suites
+    if unknown := [name for name in options.suites if name not in every]:
+        parser.error(f"there is no suite {unknown[0]!r}, expected any of {', '.join(every)}")
+    if options.quick and options.suites:
         parser.error("--quick has its own rows, and takes no suite")
-    if arguments.device == "cuda" and not torch.cuda.is_available():
+    if options.device == "cuda" and not torch.cuda.is_available():
         parser.error("--device is cuda, but PyTorch finds no GPU")
+    setting = Setting(torch.device(options.device), options.rehearse)
+    if options.device == "cpu" and any(name in gpu_suites for name in options.suites):
+        if not options.rehearse:
+            parser.error("the gpu- suites need a GPU, or --rehearse to run in Triton's interpreter")
+        setting, os.environ["TRITON_INTERPRET"] = setting._replace(interpreted=True), "1"
+    chosen = {"paper": every["paper"][:3]} if options.quick else {name: every[name] for name in options.suites or names}
+    cases = [(name, place, case) for name in chosen for place, case in enumerate(chosen[name])]
+    if not (cases := [each for each in cases if options.match.replace("x", "×") in each[2].name.replace("x", "×")]):
+        parser.error(f"--match is {options.match!r}, which is in no row's name")
 
-    setting = Setting(torch.device(arguments.device), arguments.rehearse)
-    folder = Path(tempfile.mkdtemp(prefix="soag-bench-")) if setting.rehearsal and not arguments.output else FOLDER
-    path = arguments.output or default_path(folder, setting.device, "-quick" * arguments.quick)
+    path = options.output or default_path(setting.device, setting.rehearsal, "-quick" * options.quick)
     results = Results.resume(path, setting.device, setting.rehearsal)
-    every = suites.default_suites(arguments.seed, arguments.device == "cuda")
-    chosen = {name: every[name] for name in arguments.suites or names}
-    if arguments.quick:
-        chosen = {"machine": every["machine"], "paper": list(suites.quick())}
-    elif "machine" not in results.suites and not arguments.match:
-        chosen = {"machine": every["machine"]} | chosen  # Each row's share of the limit needs it.
-    wanted = [
-        (name, case) for name in chosen for case in chosen[name] if arguments.match in case.name.replace("×", "x")
-    ]
-    if not wanted:
-        parser.error(f"--match is {arguments.match!r}, which is in no row's name")
-
-    with tqdm(total=len(wanted), unit="row", smoothing=0, dynamic_ncols=True) as bar:
-
-        def advance(suite: str, row: Row) -> None:
-            bar.set_postfix_str(f"{suite}: {row.case.name}", refresh=False)
-            bar.update()
-
-        status = Session(results, path, setting, advance).run(chosen, wanted, seed=arguments.seed)
-    print(tables.report(results, hidden=[name for name in results.suites if name not in chosen]))
-    print("\nWrote", path, *plots.draw(results, path.parent / "plots", path.stem))
-    return status
+    run, start, failed = results.begin(chosen, setting.device, seed=options.seed), time.monotonic(), False
+    if not setting.rehearsal:
+        torch.backends.cudnn.benchmark = True
+        keep_pages()
+    for count, (name, place, case) in enumerate(cases, 1):
+        row = results.suites[name][place] = Row(case, contest(case, setting, not options.compile_only), run)
+        times = (f"; {rival} {tables.milliseconds(rival, row)}" for rival in row.cells if "seconds" in row.cells[rival])
+        print(f"[{count}/{len(cases)}, {time.monotonic() - start:.0f} s] {case.name}{''.join(times)}", flush=True)
+        for rival in (rival for rival, cell in row.cells.items() if "fault" in cell):
+            print(f"FAILED {case.name}, {rival}: {row.cells[rival]['fault']}", file=sys.stderr)
+            failed = True
+        if not options.compile_only:
+            results.save(path)
+    if not options.compile_only:
+        print(f"\n{tables.report(results, list(chosen))}\n\nWrote {path}")
+    return int(failed)
 
 
 if __name__ == "__main__":

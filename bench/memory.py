@@ -13,6 +13,7 @@ from soag_kernels.measure import GLIBC, MMAP_MAX, MMAP_THRESHOLD, keep_pages
 
 POPULATE_WRITE = 23  # From mman.h, since Linux 5.14.
 HEADROOM = 2**29
+STRAY_FAULTS = 256  # More page faults than this in a turn mean that the heap has grown.
 MAPPED = 2**16  # While a peak is measured, blocks of this size and more go back to the system when freed.
 
 if GLIBC:
@@ -24,39 +25,22 @@ if GLIBC:
     libc.madvise.argtypes = [ctypes.c_size_t, ctypes.c_size_t, ctypes.c_int]
 
 
-def proc_bytes(file: str, field: str) -> int:
-    return 1024 * int(re.findall(rf"{field}:\s*(\d+) kB", Path("/proc", file).read_text())[0])
+def status_bytes(field: str) -> int:
+    return 1024 * int(re.findall(rf"{field}:\s*(\d+) kB", Path("/proc/self/status").read_text())[0])
 
 
-def page_faults() -> int:
-    return resource.getrusage(resource.RUSAGE_SELF).ru_minflt if GLIBC else 0
+class Heap:
+    """Keeps the whole heap resident, with room to grow. Warming up is not enough: aligned blocks wander through it."""
 
+    faults = 0
 
-def fault_in() -> None:
-    """Makes the whole heap resident, with room to grow. Warming up is not enough: aligned blocks wander through it."""
-    if GLIBC:
-        libc.free(libc.malloc(HEADROOM))
-        for found in re.findall(r"^(\w+)-(\w+) .*\[heap\]$", Path("/proc/self/maps").read_text(), re.MULTILINE):
-            start, end = (int(address, 16) for address in found)
-            libc.madvise(start, end - start, POPULATE_WRITE)
-
-
-def refuse_more_than_is_free() -> None:
-    """Makes an allocation that does not fit raise an error, where Linux would grant it and then kill the process."""
-    if GLIBC:
-        limit = proc_bytes("self/status", "VmData") + proc_bytes("meminfo", "MemAvailable")
-        soft, hard = resource.getrlimit(resource.RLIMIT_DATA)
-        if soft == resource.RLIM_INFINITY:
-            resource.setrlimit(resource.RLIMIT_DATA, (limit, hard))
-
-
-def is_out_of_memory(error: Exception) -> bool:
-    return isinstance(error, MemoryError | torch.OutOfMemoryError) or "can't allocate memory" in str(error)
-
-
-def release() -> None:
-    gc.collect()
-    torch.cuda.empty_cache()
+    def fault_in(self) -> None:
+        if GLIBC and resource.getrusage(resource.RUSAGE_SELF).ru_minflt - self.faults > STRAY_FAULTS:
+            libc.free(libc.malloc(HEADROOM))
+            for found in re.findall(r"^(\w+)-(\w+) .*\[heap\]$", Path("/proc/self/maps").read_text(), re.MULTILINE):
+                start, end = (int(address, 16) for address in found)
+                libc.madvise(start, end - start, POPULATE_WRITE)
+        self.faults = resource.getrusage(resource.RUSAGE_SELF).ru_minflt if GLIBC else 0
 
 
 @contextmanager
@@ -90,6 +74,6 @@ def peak_bytes(call: Callable[[], object], device: torch.device) -> int | None:
         return None
     with pages_given_back():
         Path("/proc/self/clear_refs").write_text("5")  # Resets the peak resident size.
-        before = proc_bytes("self/status", "VmRSS")
+        before = status_bytes("VmRSS")
         call()
-        return max(0, proc_bytes("self/status", "VmHWM") - before)
+        return max(0, status_bytes("VmHWM") - before)

@@ -7,19 +7,20 @@ import platform
 import re
 import statistics
 import subprocess
+import tempfile
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import asdict, dataclass, field
 from datetime import datetime, timezone
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import torch
 
-import soag_kernels
-from soag_kernels.measure import describe
+from soag_kernels import __version__
+from soag_kernels.measure import GLIBC, describe
 
-from . import ROOT, memory
+from . import ROOT
 from .suites import PLAIN, Case
 
 FOLDER = ROOT / "bench" / "results"
@@ -46,7 +47,7 @@ class Row:
         pairs = zip(self.cells[rival]["seconds"], self.cells[other]["seconds"], strict=True)
         return statistics.median(left / right for left, right in pairs)
 
-    def over_plain(self, rival: str = "fused", suffix: str = "") -> float:
+    def over_plain(self, rival: str, suffix: str) -> float:
         """The speed-up over the faster of the reference in eager and compiled."""
         return min(self.ratio(plain + suffix, rival + suffix) for plain in PLAIN)
 
@@ -58,41 +59,26 @@ def git(*arguments: str) -> str | None:
         return None
 
 
-def source_digest() -> str:
-    """Identifies the library's code, even in a copy that has no git history."""
-    paths = sorted([*ROOT.glob("soag_kernels/**/*.py"), *ROOT.glob("csrc/*")])
-    return hashlib.sha256(b"".join(path.read_bytes() for path in paths)).hexdigest()[:12]
-
-
 def provenance(device: torch.device) -> dict[str, Any]:
-    changes = git("status", "--porcelain", "--", ".", ":!bench/results", ":!docs", ":!README.md")
-    versions = {"soag-kernels": soag_kernels.__version__, "Python": platform.python_version()}
-    versions["torch"] = torch.__version__
-    for package in ("triton", "timm", "pytest-benchmark"):
+    """`sources` identifies the library's code even in a copy that has no git history."""
+    sources = b"".join(map(Path.read_bytes, sorted([*ROOT.glob("soag_kernels/**/*.py"), *ROOT.glob("csrc/*")])))
+    versions = {"soag-kernels": __version__, "Python": platform.python_version(), "torch": torch.__version__}
+    for package in ("triton", "timm"):
         with suppress(importlib.metadata.PackageNotFoundError):
             versions[package] = importlib.metadata.version(package)
     return {
         "commit": git("rev-parse", "HEAD"),
-        "dirty": None if changes is None else bool(changes),
-        "sources": source_digest(),
-        "versions": versions,
+        "dirty": bool(git("status", "--porcelain", "--", ".", ":!bench/results", ":!docs", ":!*.md")),
+        "sources": hashlib.sha256(sources).hexdigest()[:12],
+        "versions": versions | ({"CUDA": torch.version.cuda} if device.type == "cuda" else {}),
         "system": f"{platform.system()} {platform.machine()}",
         "host": f"{describe(torch.device('cpu'))}, {torch.backends.cpu.get_cpu_capability()}",
-        "cuda": torch.version.cuda if device.type == "cuda" else None,
-        "malloc_keeps_pages": memory.GLIBC,
+        "malloc_keeps_pages": GLIBC,
     }
 
 
-def write_json(path: Path, value: object) -> None:
-    """All or nothing, so that a run that is killed leaves a whole file. Lists of numbers stay on one line."""
-    text = re.sub(r"\[[-+\d\s.,e]+\]", lambda found: "".join(found[0].split()), json.dumps(value, indent=1))
-    path.parent.mkdir(parents=True, exist_ok=True)
-    partial = path.with_suffix(".partial")
-    partial.write_text(text + "\n")
-    partial.replace(path)
-
-
-def default_path(folder: Path, device: torch.device, suffix: str = "") -> Path:
+def default_path(device: torch.device, rehearsal: bool, suffix: str = "") -> Path:
+    folder = Path(tempfile.mkdtemp(prefix="soag-bench-")) if rehearsal else FOLDER
     return folder / f"{re.sub(r'[^a-z0-9]+', '-', describe(device).lower()).strip('-')}{suffix}.json"
 
 
@@ -102,15 +88,13 @@ class Results:
     device: str
     rehearsal: bool = False
     runs: dict[str, dict[str, Any]] = field(default_factory=dict)
-    facts: dict[str, Any] = field(default_factory=dict)
     suites: dict[str, list[Row]] = field(default_factory=dict)
 
     @classmethod
     def load(cls, path: Path) -> "Results":
         try:
             results = cls(**json.loads(path.read_text()))
-            stored: Any = results.suites
-            for rows in stored.values():
+            for rows in cast(Any, results.suites).values():
                 for index, row in enumerate(rows):
                     case = row["case"] | {key: tuple(row["case"][key]) for key in ("shape", "rivals")}
                     rows[index] = Row(Case(**case), row["cells"], row["run"])
@@ -133,15 +117,21 @@ class Results:
     def begin(self, suites: Mapping[str, Sequence[Case]], device: torch.device, **details: object) -> str:
         """Lists every case, so that one that never runs shows as missing. Old rows stay until they are replaced."""
         for name, cases in suites.items():
-            known = {row.case: row for row in self.suites.get(name, [])}
-            self.suites[name] = [known.get(case, Row(case)) for case in cases]
+            known = {row.case.name: row for row in self.suites.get(name, [])}
+            self.suites[name] = [known.get(case.name, Row(case)) for case in cases]
         run = datetime.now(timezone.utc).isoformat(timespec="seconds")
         self.runs[run] = provenance(device) | details
         return run
 
     def used_runs(self) -> dict[str, dict[str, Any]]:
-        used = {row.run for rows in self.suites.values() for row in rows} | {self.facts.get("run")}
+        used = {row.run for rows in self.suites.values() for row in rows}
         return {run: details for run, details in self.runs.items() if run in used}
 
     def save(self, path: Path) -> None:
-        write_json(path, asdict(self) | {"runs": self.used_runs()})
+        """All or nothing, so that a run that is killed leaves a whole file. A case or a cell takes one line."""
+        text = json.dumps(asdict(self) | {"runs": self.used_runs()}, indent=1)
+        text = re.sub(r"\{[^{}]*\}", lambda found: re.sub(r"\n *", "", found[0].replace(",\n", ", \n")), text)
+        path.parent.mkdir(parents=True, exist_ok=True)
+        partial = path.with_suffix(".partial")
+        partial.write_text(text + "\n")
+        partial.replace(path)

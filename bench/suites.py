@@ -1,39 +1,31 @@
 """What is measured: named suites of cases. Each case is one row of a table, and its rivals are the columns."""
 
-import inspect
 import random
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
+from functools import partial
 from itertools import product
 from typing import Any
 
 from soag_kernels.measure import PAPER_STAGES
-from soag_net import soag_resnet
-
-from .routes import ROUTES
 
 RESNET50_STAGES = ((256, 56, 56), (512, 28, 28), (1024, 14, 14), (2048, 7, 7))
 PLAIN, FORMS = ("eager", "compiled"), ("moments", "streamed")
-RIVALS = (*PLAIN, "algebra")
-WHOLE = ("base", "eager", "fused")  # The rivals for a whole network.
-ON_GPU: dict[str, Any] = {"precision": "autocast", "channels_last": True}
+COMPILED = ("compiled", "algebra", "fused_compiled")
 GRAPH = "+graph"  # After a rival's name: replayed from a CUDA graph.
-PASSES = {"copy": 2, "statistics": 1, "scale": 2, "scale_backward": 2, "input_gradient": 3}  # Reads and writes of x.
+PASSES = {"copy": 2, "pool": 1, "scale": 2, "scale_backward": 2, "pool_backward": 3}  # Reads and writes the size of x.
 LABELS = {
     "eager": "Reference",
     "compiled": "Compiled reference",
     "algebra": "Compiled moments",
-    "fused": "Fused",
     "moments": "Moments forced",
     "streamed": "Streamed forced",
-    "se": "SE layer",
-    "fp32": "Fused in fp32",
-    "batch10": "10× batch",
-    "pixels10": "10× pixels",
+    "aten": "aten forced",
+    "se": "SE",
+    "unmasked": "Fused, no mask",
+    "relu": "Fused, ReLU",
     "base": "No attention",
     "fused_compiled": "Fused, compiled",
-    "mm": "torch.mm",
-    "conv": "1×1 convolution",
 }
 
 
@@ -43,29 +35,35 @@ class Case:
     rivals: tuple[str, ...]
     width: int = 512
     kind: str = "layer"  # A key of `entrants.KINDS`.
-    subject: str = ""  # The network or the route, or else a word on where the shape comes from.
+    subject: str = ""  # The network, or else a word on where the shape comes from.
     precision: str = "fp32"  # Or "bf16" throughout, or "autocast": a bf16 input and fp32 parameters.
     channels_last: bool = False
     training: bool = True
-    rounds: int = 5
-    memory: bool = False
-
-    @property
-    def size(self) -> str:
-        return "×".join(map(str, self.shape))
+    rounds: int = 7
+    memory: bool = False  # Whether to measure the peak.
+    channel_dim: int = 1
+    batch_norm: bool = False
+    masked: bool = False
+    gelu: bool = False  # A gate that runs as modules.
 
     @property
     def name(self) -> str:
         """Leaves out the defaults: width 512, fp32, contiguous and training."""
-        words = [f"{self.subject} {self.size}".strip()]
-        words += [f"width {self.width}"] * (self.width != 512) + [self.precision] * (self.precision != "fp32")
-        return ", ".join(words + ["channels_last"] * self.channels_last + ["inference"] * (not self.training))
+        words = [f"{self.subject} {'×'.join(map(str, self.shape))}".strip()]
+        words += [f"width {self.width}" * (self.width != 512), "BatchNorm" * self.batch_norm, "GELU" * self.gelu]
+        words += ["masked" * self.masked, self.precision * (self.precision != "fp32")]
+        return ", ".join(
+            filter(None, [*words, "channels_last" * self.channels_last, "inference" * (not self.training)])
+        )
 
     def shrunk(self) -> "Case":
         """The same case, small enough for Triton's interpreter."""
-        batch, channels, *image = self.shape
-        sides = (min(side, 8 if self.kind == "network" else 3) for side in image)
-        return replace(self, shape=(min(batch, 2), min(channels, 8), *sides), width=min(self.width, 16))
+        limits = [
+            8 if self.kind in ("network", "head") else 4,
+            *[8 if self.kind == "network" else 3] * (len(self.shape) - 1),
+        ]
+        limits[self.channel_dim] = 8
+        return replace(self, shape=tuple(map(min, self.shape, limits)), width=min(self.width, 16), rounds=2)
 
 
 def label(rival: str) -> str:
@@ -77,47 +75,45 @@ def graphed(*rivals: str) -> tuple[str, ...]:
     return tuple(rival + GRAPH for rival in rivals)
 
 
-def machine(gpu: bool) -> Iterator[Case]:
-    """Copies of 1 to 256 MiB, as caches make small ones faster, and a large product by two of torch's routes."""
-    for mebibytes in (1, 2, 4, 8, 16, 32, 256):
-        yield Case((mebibytes, 64, 64, 64), ("copy",), kind="machine", subject="copy")
-    size = 4096 if gpu else 1024
-    for precision in ("fp32", "bf16"):
-        yield Case(
-            (size // 256, size, 32, 32), ("mm", "conv"), size, "machine", "product", precision, channels_last=True
-        )
-
-
 def paper() -> Iterator[Case]:
-    """To bound the time spent compiling, other than in fp32 training each type is compiled in one layout."""
-    for training, precision, last, stage in product((True, False), ("fp32", "bf16"), (False, True), PAPER_STAGES):
-        headline = training and precision == "fp32"
-        rivals: tuple[str, ...] = RIVALS if headline or last == (precision == "bf16") else ("eager",)
-        rivals += ("fused", *FORMS, "se") + ("fp32",) * (precision == "bf16")
-        yield Case(
-            (128, *stage), rivals, precision=precision, channels_last=last, training=training, rounds=5 + 6 * headline
-        )
-
-
-def quick() -> Iterator[Case]:
-    """The paper's stages. Only the first is compiled."""
-    for stage in PAPER_STAGES:
-        yield Case((128, *stage), (*(RIVALS if stage == PAPER_STAGES[0] else ("eager",)), "fused", *FORMS, "se"))
+    """Compiling takes longer than timing, so only fp32 training has compiled rivals."""
+    shapes = [(128, *stage) for stage in PAPER_STAGES]
+    yield from (Case(shape, (*PLAIN, "algebra", "fused", "se"), rounds=11) for shape in shapes)
+    yield from (Case(shape, (*PLAIN, "fused", "se"), batch_norm=True) for shape in shapes)
+    variants: list[dict[str, Any]] = [{"channels_last": True}, {"precision": "bf16"}, {"training": False}]
+    variants.append({"precision": "bf16", "channels_last": True})
+    yield from (Case(shape, ("eager", "fused", "se"), rounds=5, **each) for each, shape in product(variants, shapes))
 
 
 def shapes() -> Iterator[Case]:
     """Each in one layout, taken in turn. Batches are small enough for the reference to take under a second."""
     listed: list[tuple[str, tuple[int, ...]]] = [("ResNet-50", (8, *stage)) for stage in RESNET50_STAGES]
-    listed += [("MobileNet", (32, *stage)) for stage in ((24, 56, 56), (40, 28, 28), (112, 14, 14))]
-    listed += [("detection", (2, 256, 100, 152)), ("video", (2, 64, 16, 28, 28))]
+    listed += [("MobileNet", (32, 24, 56, 56)), ("detection", (2, 256, 100, 152))]
     for index, (subject, shape) in enumerate(listed):
-        yield Case(shape, (*RIVALS, "fused", *FORMS, "se"), subject=subject, channels_last=bool(index % 2))
+        yield Case(shape, (*PLAIN, "fused", "se"), subject=subject, channels_last=bool(index % 2))
+    yield Case((2, 64, 16, 28, 28), (*PLAIN, "fused"), subject="video")
 
 
-def widths() -> Iterator[Case]:
-    for width in (16, 32, 64, 128, 256, 512, 1024, 2048):
-        rivals = RIVALS if width in (16, 256, 2048) else ("eager",)
-        yield Case((32, *PAPER_STAGES[0]), (*rivals, "fused", *FORMS), width, memory=True)
+def interfaces() -> Iterator[Case]:
+    """Each small, then large. The widest head is that of compact bilinear pooling."""
+    case = partial(Case, rivals=(*PLAIN, "fused"))
+    sequences = [case(shape, subject="sequence") for shape in ((2, 32, 100), (32, 64, 1000))]
+    tokens = [case(shape, subject="tokens", channel_dim=-1) for shape in ((1, 197, 384), (32, 1024, 128))]
+    grids = [case(shape, subject="channel axis last", channel_dim=-1) for shape in ((1, 7, 7, 768), (8, 56, 56, 96))]
+    heads = [case(shape, kind="head", subject="head") for shape in ((8, 64, 4, 4), (128, 64, 16, 16))]
+    yield from (*sequences, *tokens, *grids, *heads, case((8, 512, 14, 14), width=8192, kind="head", subject="head"))
+    for unmasked in (*sequences, tokens[1], heads[1]):
+        yield replace(unmasked, rivals=(*unmasked.rivals, "unmasked"), masked=True, rounds=11)
+    for stage in PAPER_STAGES[::2]:
+        yield Case((128, *stage), (*PLAIN, "fused", "relu"), gelu=True)
+
+
+def aten() -> Iterator[Case]:
+    """The backend of devices that have no kernels, forced here."""
+    for shape in ((128, 16, 32, 32), (128, 64, 8, 8), (8, 1024, 14, 14)):
+        yield Case(shape, ("eager", "aten"), precision="autocast")
+    for shape in ((128, 16, 32, 32), (8, 1024, 14, 14), (1, 2048, 7, 7), (2, 128, 7, 7), (1, 16, 32, 32)):
+        yield Case(shape, ("eager", "aten"))
 
 
 def reference_cost(channels: int, pixels: int, width: int) -> int:
@@ -131,7 +127,7 @@ def untuned(seed: int) -> Iterator[Case]:
     The batch is the largest, up to 128, that keeps the reference within 3e10 multiply-adds.
     """
     draw = random.Random(seed)
-    for _ in range(12):
+    for _ in range(6):
         channels, side, width = (
             round(low * (high / low) ** draw.random()) for low, high in ((8, 1024), (6, 80), (64, 512))
         )
@@ -141,75 +137,59 @@ def untuned(seed: int) -> Iterator[Case]:
 
 def small() -> Iterator[Case]:
     sized = [((batch, *stage), 512) for batch in (1, 2) for stage in (*PAPER_STAGES, RESNET50_STAGES[3])]
-    sized += [((1, 8, 4, 4), 16), ((4, 16, 8, 8), 32)]
-    for training, (shape, width) in product((True, False), sized):
+    for training, (shape, width) in product((True, False), [*sized, ((1, 8, 4, 4), 16)]):
         yield Case(shape, ("eager", "fused"), width, training=training, rounds=9)
 
 
 def plan() -> Iterator[Case]:
-    """A grid, without the points at which either form would take more than a fraction of a second."""
-    for channels, side, width, batch in product((32, 128, 256, 512), (7, 28), (64, 512), (2, 32)):
-        if batch * reference_cost(channels, side * side, width) < 4e10:
+    """A grid about the crossover of the two forms, without the points that would take over a fraction of a second."""
+    for channels, side, width, batch in product((128, 256, 512), (7, 28), (64, 512), (2, 32)):
+        if batch * reference_cost(channels, side * side, width) < 1e10:
             yield Case((batch, channels, side, side), FORMS, width)
 
 
 def scaling() -> Iterator[Case]:
-    """The smaller size is already too large for a cache, or else bound by arithmetic."""
-    for shape, width in (((128, 16, 64, 64), 128), ((32, 128, 28, 28), 256), ((4, 1024, 14, 14), 256)):
-        yield Case(shape, ("fused", "batch10", "pixels10"), width, memory=True)
-    yield Case((2, 1024, 7, 7), ("moments",), 1024, subject="large K", rounds=3, memory=True)
+    """Time and peak memory against width, at ten times the batch and the pixels, and where K would be huge."""
+    for width in (16, 256, 2048):
+        yield Case((32, *PAPER_STAGES[0]), ("eager", "fused"), width, memory=True)
+    for shape in ((32, 128, 28, 28), (320, 128, 28, 28), (32, 128, 280, 28)):
+        yield Case(shape, ("fused",), 256, memory=True)
+    yield Case((2, 1024, 7, 7), ("moments",), 1024, subject="large K", memory=True)
 
 
-def routes() -> Iterator[Case]:
-    """One shape at which the moments identity helps, and one at which it cannot."""
-    for route, shape in product(ROUTES, ((8, 32, 16, 16), (4, 512, 7, 7))):
-        yield Case(shape, ("eager", "fused"), kind="route", subject=route, rounds=15)
-
-
-def soag_net_case(subject: str, rivals: tuple[str, ...], **options: Any) -> Case:
-    """A step of a CIFAR network, as `soag_net` builds it by default."""
-    width = inspect.signature(soag_resnet).parameters["width"].default
-    return Case((128, 3, 32, 32), rivals, width, "network", subject, **options)
+def cifar(subject: str, rivals: tuple[str, ...], **options: Any) -> Case:
+    return Case((128, 3, 32, 32), rivals, 256, "network", subject, **options)
 
 
 def networks() -> Iterator[Case]:
-    for subject in ("resnet20", "resnet56"):
-        yield soag_net_case(subject, WHOLE, memory=True)
-    yield Case((8, 3, 224, 224), WHOLE, kind="network", subject="resnet50", memory=True)
-
-
-def step() -> Iterator[Case]:
-    """A difference of a few percent, so many rounds."""
-    for last in (False, True):
-        yield soag_net_case("resnet20", ("base", "fused"), channels_last=last, rounds=61)
-
-
-def compiled() -> Iterator[Case]:
-    yield soag_net_case("resnet20", ("fused", "fused_compiled"), rounds=31)
-
-
-def on_gpu(shape: tuple[int, ...], rivals: tuple[str, ...], **options: Any) -> Case:
-    return Case(shape, rivals, **ON_GPU, **options)
+    """The differences are a few percent, so there are many rounds."""
+    whole = ("base", "eager", "fused")
+    yield cifar("resnet20", (*whole, "fused_compiled"), rounds=41, memory=True)
+    yield cifar("resnet20", ("base", "fused"), channels_last=True, rounds=41)
+    yield cifar("resnet20 with the head", whole, rounds=21, memory=True)
+    yield Case((8, 3, 224, 224), whole, kind="network", subject="resnet50 with insert", rounds=11, memory=True)
 
 
 def gpu_suites() -> dict[str, list[Case]]:
-    """In order of worth, as a slow machine may not reach the last."""
-    both = (*RIVALS, "fused", "streamed")
+    """In order of worth, as a time limit may cut off the last."""
+    usual: dict[str, Any] = {"precision": "autocast", "channels_last": True}
+    case, whole = partial(Case, **usual), ("base", "eager", "fused")
+    rivals: tuple[str, ...] = (*PLAIN, "algebra", "fused", "streamed")
+    rivals += graphed(*rivals, "moments", "se")
+    stages, late = (list(product((False, True), each)) for each in (PAPER_STAGES, RESNET50_STAGES))
     return {
-        "gpu-paper": [on_gpu((128, *stage), (*both, *graphed(*both, "moments", "se"))) for stage in PAPER_STAGES],
-        "gpu-step": [soag_net_case("resnet20", WHOLE + graphed(*WHOLE), **ON_GPU, rounds=15, memory=True)],
-        # 256 MiB each, which is twice the largest L2 cache. These passes do not depend on the width.
-        "gpu-passes": [
-            on_gpu((2**15 // channels, channels, 64, 64), graphed(*PASSES), kind="passes", width=16)
-            for channels in (16, 32, 64)
-        ],
-        "gpu-resnet50": [on_gpu((64, *stage), graphed(*PLAIN, "fused")) for stage in RESNET50_STAGES],
-        "gpu-batch": [on_gpu((1024, *stage), graphed("algebra", "fused")) for stage in PAPER_STAGES],
+        # The reference goes first, so that starting CUDA and its libraries is not counted.
+        "gpu-first-call": [case((128, *PAPER_STAGES[0]), ("eager", "fused"), batch_norm=True)],
+        "gpu-paper": [case((128, *stage), rivals, batch_norm=on) for on, stage in stages],
+        # The card finishes so small a batch before the next call arrives, so this is the host's time.
+        "gpu-host": [case((4, *stage), ("se", "fused"), batch_norm=on) for on, stage in stages],
+        "gpu-step": [cifar("resnet20", whole + graphed(*whole), rounds=15, memory=True, **usual)],
+        # 256 MiB each, which is twice the largest L2 cache. The width is small, so that reading `x` is what counts.
+        "gpu-passes": [case((2**15 // n, n, 64, 64), graphed(*PASSES), 16, "passes") for n in (16, 32, 64)],
+        "gpu-resnet50": [case((64, *stage), graphed(*PLAIN, "fused"), batch_norm=on) for on, stage in late],
     }
 
 
-def default_suites(seed: int, gpu: bool = False) -> dict[str, list[Case]]:
-    """Scaling is last, as it leaves the largest heap."""
-    first = {suite.__name__: list(suite()) for suite in (widths, paper, shapes)}
-    last = {suite.__name__: list(suite()) for suite in (small, plan, routes, step, compiled, networks, scaling)}
-    return {"machine": list(machine(gpu))} | first | {"random": list(untuned(seed))} | last
+def default_suites(seed: int) -> dict[str, list[Case]]:
+    listed = (paper, shapes, interfaces, aten, small, plan, networks, scaling)
+    return {suite.__name__: list(suite()) for suite in listed} | {"random": list(untuned(seed))}

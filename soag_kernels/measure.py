@@ -89,6 +89,7 @@ def take_turns(
     try:
         for _ in range(rounds):
             for name, (calls, samples) in turns.items():
+                gc.collect(0)  # All that the last turn left behind is in the youngest generation.
                 between()
                 if samples > 1:  # A short call runs once untimed, as the job before it has emptied the caches.
                     jobs[name]()
@@ -130,7 +131,7 @@ def exact_results(exact: Any, x: Tensor, dy: Tensor, mask: Tensor | None = None)
     """What `testing.results` gives for a float64 layer, a few samples at a time unless a batch norm ties them."""
     pixels = math.prod(x.shape[1:]) // exact.channels
     step = CHUNK_ELEMENTS.get(x.device.type, 0) // (exact.width * pixels)
-    step = len(x) if isinstance(exact.norm, nn.BatchNorm1d) else max(1, step)
+    step = len(x) if any(isinstance(part, nn.BatchNorm1d) for part in exact.modules()) else max(1, step)
     exact.zero_grad()
     outputs, gradients = [], []
     for start in range(0, len(x), step):
