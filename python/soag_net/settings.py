@@ -47,6 +47,7 @@ RECIPES: dict[str, Options] = {
         "padding": "constant",
     },
 }
+RECIPES["muon"] = RECIPES["default"] | {"optimizer": "muon"}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -76,6 +77,7 @@ class Settings:
     gate_bias: float | None
     gate_weight_decay: float | None = None  # None: the same as weight_decay.
     layer: str = "fused"
+    optimizer: str = "sgd"
     head: str = "none"
     head_width: int = 1024
     head_norm: str = "batch"
@@ -176,7 +178,7 @@ def add_options(parser: argparse.ArgumentParser) -> None:
     """Adds the settings other than model, data and seed. Those that are not given stay out of the namespace."""
     switch = argparse.BooleanOptionalAction
     add = parser.add_argument_group("training", argument_default=argparse.SUPPRESS).add_argument
-    add("--recipe", choices=RECIPES, help="default: one cycle over the epochs; paper: the authors' stepped schedule")
+    add("--recipe", choices=RECIPES, help="default: SGD in one cycle; muon: the same with Muon; paper: the authors'")
     add("--epochs", type=bounded(int, 1, 100_000), metavar="N", help="default: 30, or 250 with --recipe paper")
     add("--lr", type=bounded(float, 0, 1e30), help="the highest learning rate")
     add("--batch-size", type=bounded(int, 2, 65_536), metavar="N", help="over all processes together")

@@ -5,6 +5,7 @@ from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
 from .machine import Machine
+from .muon import FilterMuon
 from .settings import Settings
 
 WARM_UP = 0.2
@@ -36,6 +37,9 @@ class Trainer:
         self.model.to(self.device, memory_format=torch.channels_last)  # type: ignore[call-overload]
         gate = list(self.model.attention.parameters())
         backbone = [p for name, p in self.model.named_parameters() if not name.startswith("attention.")]
+        self.muon = FilterMuon(self.model.stages, settings.weight_decay) if settings.optimizer == "muon" else None
+        if self.muon:
+            backbone = [p for p in backbone if not any(p is each for each in self.muon.filters)]
         gate_decay = settings.weight_decay if settings.gate_weight_decay is None else settings.gate_weight_decay
         self.optimizer = torch.optim.SGD(
             [{"params": backbone, "weight_decay": settings.weight_decay}, {"params": gate, "weight_decay": gate_decay}],
@@ -54,5 +58,7 @@ class Trainer:
             loss = nn.functional.cross_entropy(self.forward(x), labels, label_smoothing=self.settings.label_smoothing)
         loss.backward()
         self.optimizer.step()
+        if self.muon:
+            self.muon.step_at(lr)
         self.optimizer.zero_grad()
         return loss.detach()

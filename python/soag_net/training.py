@@ -79,6 +79,8 @@ class Run:
             self.metrics = checkpoint["metrics"]
             self.trainer.model.load_state_dict(checkpoint["model"])
             self.trainer.optimizer.load_state_dict(checkpoint["resume"]["optimizer"])
+            if self.trainer.muon:
+                self.trainer.muon.load_state_dict(checkpoint["resume"]["muon"])
             machine.on_first(runs.write_readable, out, checkpoint)  # A kill may have come between the files.
 
     def say(self, line: str) -> None:
@@ -123,6 +125,7 @@ class Run:
         first, steps = (epoch - 1) * batches.steps, settings.epochs * batches.steps
         total = torch.zeros((), device=self.machine.device)
         self.trainer.model.train()
+        torch.manual_seed(hash((settings.seed, epoch, self.machine.rank)))  # So that a resume repeats dropout's draws.
         for step, (x, labels) in enumerate(batches.epoch(epoch)):
             total += self.trainer.step(x, labels, learning_rate(settings, first + step, steps, batches.size))
             bar.update(batches.size)
@@ -158,6 +161,7 @@ class Run:
             "model": weights,
             "resume": {
                 "optimizer": self.trainer.optimizer.state_dict(),
+                "muon": self.trainer.muon and self.trainer.muon.state_dict(),
                 "data": self.source,
                 "threads": torch.get_num_threads(),
             },
