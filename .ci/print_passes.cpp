@@ -46,37 +46,49 @@ struct Buffer {
 
 void print_passes(Shape shape, Index width) {
   const Threads one{nullptr, nullptr, nullptr, 1};
-  const auto [batch, channels, pixels, channels_last, type] = shape;
+  const auto [batch, channels, pixels, channels_last, type, mask] = shape;
   const Type real = type == Type::f64 ? type : Type::f32;
   const Index size = batch * channels * pixels, matrix = width * channels;
-  Buffer x(size, type), dy(size, type), out(size, type), gate(batch * channels, real), dgate = gate;
+  Buffer x(size, type), dy(size, type), out(size, type), factor(batch * channels, real), dfactor = factor;
   Buffer a(matrix, type), b(matrix, type), bias_a(width, type), bias_b(width, type);
   Buffer da = a, db = b, dbias_a = bias_a, dbias_b = bias_b;
-  Buffer stats(batch * stats_size(channels), real), dstats = stats, z(batch * width, real), dz = z;
-  Buffer pooled(batch * channels / 2, real);
+  Buffer stats(batch * stats_size(channels), real), z(batch * width, real), dz = z, pooled(batch * channels / 2, real);
   const Weights weights{a, b, bias_a, bias_b, width, channels, type};
   const Weights grads{da, db, dbias_a, dbias_b, width, channels, type};
-  const Linear layer{a, bias_a, width, channels, type}, dlayer{da, dbias_a, width, channels, type};
 
-  baseline.moments(one, shape, x, stats);
-  baseline.contract(one, batch, stats, weights, z), z.print("z");
-  baseline.contract_backward(one, batch, stats, weights, dz, dstats, &grads);
+  baseline.pool(one, shape, x, weights, {1e3, 1e3}, stats, z), z.print("z");
+  baseline.pool_backward(one, shape, x, weights, stats, dz, dy, factor, out, &grads), out.print("dx");
   da.print("da"), db.print("db"), dbias_a.print("dbias_a"), dbias_b.print("dbias_b");
-  baseline.moments_backward(one, shape, x, stats, dstats, dy, gate, out), out.print("dx");
-  baseline.scale(one, shape, x, gate, 1, dy, out), out.print("scale");
-  baseline.scale_backward(one, shape, x, dy, gate, dgate), dgate.print("scale_backward");
+  baseline.scale(one, shape, x, factor, dy, false, out), out.print("scale");
+  baseline.scale_backward(one, shape, x, dy, dfactor), dfactor.print("scale_backward");
   baseline.pool_product(one, shape, x, pooled), pooled.print("pool_product");
   baseline.swap_layout(one, shape, x, out), out.print("swap_layout");
-  baseline.linear(one, batch, gate, layer, true, z), z.print("linear");
-  baseline.linear_backward(one, batch, gate, layer, true, dz, dgate, &dlayer);
-  dgate.print("linear_dinput"), da.print("linear_dweight"), dbias_a.print("linear_dbias");
+
+  const Index hidden = 5;
+  Buffer first(hidden * width, type), second(channels * hidden, type), bias1(hidden, type), bias2(channels, type);
+  Buffer dfirst = first, dsecond = second, dbias1 = bias1, dbias2 = bias2;
+  const Gate gate{
+      {bias_a, type}, {bias_b, type}, {first, bias1, hidden, width, type}, {second, bias2, channels, hidden, type}};
+  const Gate dgate{{dbias_a, type},
+                   {dbias_b, type},
+                   {dfirst, dbias1, hidden, width, type},
+                   {dsecond, dbias2, channels, hidden, type}};
+  for (Norm norm : {Norm::none, Norm::batch, Norm::layer}) {
+    const Rule rule{norm, 0.1, norm != Norm::none, 1, 2};
+    Buffer kept(kept_offsets(rule, batch, width, hidden, channels).size, real), rows(batch * width, real);
+    baseline.gate(one, rule, batch, rows, gate, {}, kept, factor), factor.print("factor");
+    baseline.gate_backward(one, rule, batch, rows, gate, kept, dfactor, dz, &dgate);
+    dz.print("dz"), dfirst.print("dweight1"), dsecond.print("dweight2"), dbias2.print("dbias2");
+  }
 }
 
 int main() {
+  std::vector<std::uint8_t> mask(41 * 67);
+  for (std::size_t p = 0; p < mask.size(); ++p) mask[p] = p % 7 > 1;
   for (Type type : {Type::f32, Type::f64, Type::bf16, Type::f16}) {
     for (bool channels_last : {false, true}) {
-      print_passes({2, 70, 49, channels_last, type}, 37);
-      print_passes({41, 18, 67, channels_last, type}, 70);
+      print_passes({2, 70, 49, channels_last, type, nullptr}, 37);
+      print_passes({41, 18, 67, channels_last, type, mask.data()}, 70);
     }
   }
 }

@@ -41,7 +41,7 @@ Variant current;
 Threads openmp;
 // Looked up once and never released.
 struct {
-  py::handle data_ptr, nbytes, shape, dtype, is_contiguous, get_num_threads, dtypes[4];
+  py::handle data_ptr, nbytes, shape, dtype, get_num_threads, dtypes[4];
 } torch;
 
 py::object call(Tensor tensor, py::handle method) {
@@ -61,17 +61,10 @@ Type type_of(Tensor tensor) {
   throw py::type_error("the CPU kernels do not take " + std::string(py::str(dtype)));
 }
 
-Shape shape_of(Tensor x) {
-  py::tuple sizes = x.attr(torch.shape);
-  Shape shape{sizes[0].cast<Index>(), sizes[1].cast<Index>(), 1, false, type_of(x)};
-  for (size_t axis = 2; axis < sizes.size(); ++axis) shape.pixels *= sizes[axis].cast<Index>();
-  // With one pixel both layouts are the same, and the channels make the longer rows.
-  shape.channels_last = shape.pixels == 1 || !call(x, torch.is_contiguous).cast<bool>();
-  return shape;
-}
+Index size_of(Tensor tensor, int axis) { return py::tuple(tensor.attr(torch.shape))[axis].cast<Index>(); }
 
-void* address(const char* name, Tensor tensor, Index elements, Type type) {
-  Index bytes = tensor.attr(torch.nbytes).cast<Index>(), expected = elements * element_bytes(type);
+void* address(const char* name, Tensor tensor, Index expected) {
+  Index bytes = tensor.attr(torch.nbytes).cast<Index>();
   if (bytes != expected) {
     throw py::value_error(std::string(name) + " has " + std::to_string(bytes) + " bytes, expected " +
                           std::to_string(expected));
@@ -79,6 +72,26 @@ void* address(const char* name, Tensor tensor, Index elements, Type type) {
   auto data = call(tensor, torch.data_ptr).cast<std::uintptr_t>();
   if (!data || !bytes) throw py::value_error(std::string(name) + " has no data: it is empty, or its storage was freed");
   return reinterpret_cast<void*>(data);
+}
+
+void* address(const char* name, Tensor tensor, Index elements, Type type) {
+  return address(name, tensor, elements * element_bytes(type));
+}
+
+// `image` starts as an `operands.Image` does. With one pixel both layouts are the same, and channels make longer rows.
+Shape shape_of(const py::tuple& image, Tensor x, Tensor mask) {
+  const Index batch = image[0].cast<Index>(), pixels = image[2].cast<Index>();
+  const void* flags = mask.is_none() ? nullptr : address("mask", mask, batch * pixels);
+  return {batch,      image[1].cast<Index>(),
+          pixels,     pixels == 1 || image[3].cast<bool>(),
+          type_of(x), static_cast<const std::uint8_t*>(flags)};
+}
+
+// The type of a parameter that is computed with in the same type as `beside`.
+Type type_beside(const char* name, Tensor tensor, Type beside) {
+  const Type type = type_of(tensor);
+  if (precise(type) != precise(beside)) throw py::type_error(std::string(name) + " mixes float64 with another type");
+  return type;
 }
 
 void* like_x(const char* name, Tensor tensor, const Shape& shape) {
@@ -102,25 +115,52 @@ Weights weights_of(const py::tuple& tensors, Index width, Index channels, Type t
           type};
 }
 
-Weights weights_of(const py::tuple& tensors) {
-  py::tuple sizes = tensors[0].attr(torch.shape);
-  return weights_of(tensors, sizes[0].cast<Index>(), sizes[1].cast<Index>(), type_of(tensors[0]));
+Weights weights_of(const py::tuple& tensors, const Shape& shape) {
+  return weights_of(tensors, size_of(tensors[0], 0), shape.channels, type_beside("weight_a", tensors[0], shape.type));
 }
 
-Linear linear_of(Tensor weight, Tensor bias, Index outputs, Index inputs, Type type) {
-  return {address("weight", weight, outputs * inputs, type), address("bias", bias, outputs, type), outputs, inputs,
-          type};
+// The samples that a pass has left to the caller.
+py::list lost_samples(const Shape& shape, const void* stats) {
+  py::list samples;
+  const Index bytes = element_bytes(precise(shape.type)), channels = shape.channels;
+  for (Index sample = 0; sample < shape.batch; ++sample) {
+    const char* exact =
+        static_cast<const char*>(stats) + (sample * stats_size(channels) + exact_start(channels)) * bytes;
+    if (reinterpret_cast<const double*>(exact)[channels + 1] == kLost) samples.append(sample);
+  }
+  return samples;
 }
 
-Linear linear_of(Tensor weight, Tensor bias) {
-  py::tuple sizes = weight.attr(torch.shape);
-  return linear_of(weight, bias, sizes[0].cast<Index>(), sizes[1].cast<Index>(), type_of(weight));
-}
+// A gate's rule and sizes: (norm, eps, silu, low, high, batch, width, hidden, channels).
+struct GatePlan {
+  explicit GatePlan(const py::tuple& plan)
+      : rule{Norm(plan[0].cast<int>()), plan[1].cast<double>(), plan[2].cast<bool>(), plan[3].cast<double>(),
+             plan[4].cast<double>()},
+        batch(plan[5].cast<Index>()),
+        width(plan[6].cast<Index>()),
+        hidden(plan[7].cast<Index>()),
+        channels(plan[8].cast<Index>()),
+        kept(kept_offsets(rule, batch, width, hidden, channels).size) {}
 
-// The samples that a tensor has a row for, beside weights of this type.
-Shape batch_of(Tensor rows, Type type) {
-  return {py::tuple(rows.attr(torch.shape))[0].cast<Index>(), 0, 0, false, type};
-}
+  Entries entries(const char* name, Tensor tensor, Type real) const {
+    if (tensor.is_none()) return {};
+    const Type type = type_beside(name, tensor, real);
+    return {address(name, tensor, width, type), type};
+  }
+
+  Gate gate(const py::tuple& tensors, Type real) const {
+    const Type type = type_beside("weight1", tensors[2], real);
+    auto linear = [&](int at, Index outputs, Index inputs) {
+      return Linear{address("the gate's weight", tensors[at], outputs * inputs, type),
+                    address("the gate's bias", tensors[at + 1], outputs, type), outputs, inputs, type};
+    };
+    return {entries("norm_weight", tensors[0], real), entries("norm_bias", tensors[1], real), linear(2, hidden, width),
+            linear(4, channels, hidden)};
+  }
+
+  Rule rule;
+  Index batch, width, hidden, channels, kept;
+};
 
 // Runs a pass without the GIL, on as many threads as torch is set to use now.
 template <class Pass, class... Arguments> void run(Pass Passes::* pass, Arguments... arguments) {
@@ -131,15 +171,23 @@ template <class Pass, class... Arguments> void run(Pass Passes::* pass, Argument
   function(threads, arguments...);
 }
 
-// Finds the OpenMP runtime among the libraries that torch has loaded. GCC's, LLVM's and Intel's all export these
-// functions. Linking one of our own could start a second pool of threads, which would fight torch's for the cores.
+Threads openmp_in(void* scope) {
+  Threads found{reinterpret_cast<decltype(Threads::fork)>(dlsym(scope, "GOMP_parallel")),
+                reinterpret_cast<int (*)()>(dlsym(scope, "omp_get_thread_num")),
+                reinterpret_cast<int (*)()>(dlsym(scope, "omp_get_num_threads")), 1};
+  return found.fork && found.rank && found.size ? found : Threads{};
+}
+
+// Finds the OpenMP runtime that torch calls. GCC's, LLVM's and Intel's all export these functions. Any other runtime
+// would start a second pool of threads, which would fight torch's for the cores.
 Threads find_openmp(const std::string& torch_library) {
   void* library = dlopen(torch_library.c_str(), RTLD_LAZY | RTLD_NOLOAD);
-  if (!library) return {};
-  Threads found{reinterpret_cast<decltype(Threads::fork)>(dlsym(library, "GOMP_parallel")),
-                reinterpret_cast<int (*)()>(dlsym(library, "omp_get_thread_num")),
-                reinterpret_cast<int (*)()>(dlsym(library, "omp_get_num_threads")), 1};
-  return found.fork && found.rank && found.size ? found : Threads{};
+  const Threads linked = library ? openmp_in(library) : Threads{};
+#if defined(__ELF__)
+  // The loader looks in the global scope before a library's own dependencies, so torch calls a preloaded runtime.
+  if (const Threads global = openmp_in(RTLD_DEFAULT); linked.fork && global.fork) return global;
+#endif
+  return linked;
 }
 
 }  // namespace
@@ -152,7 +200,6 @@ PYBIND11_MODULE(_C, m) {
            name("nbytes"),
            name("shape"),
            name("dtype"),
-           name("is_contiguous"),
            member("get_num_threads"),
            {member("float32"), member("float64"), member("bfloat16"), member("float16")}};
   openmp =
@@ -174,65 +221,66 @@ PYBIND11_MODULE(_C, m) {
   });
   m.def("stats_size", [](Index channels) { return stats_size(channels); });
 
-  m.def("moments", [](Tensor x, Tensor stats) {
-    Shape shape = shape_of(x);
-    run(&Passes::moments, shape, like_x("x", x, shape), per_sample("stats", stats, shape, stats_size(shape.channels)));
-  });
-  m.def("moments_backward", [](Tensor x, Tensor stats, Tensor dstats, Tensor dy, Tensor gate, Tensor dx) {
-    Shape shape = shape_of(x);
-    Index size = stats_size(shape.channels);
-    run(&Passes::moments_backward, shape, like_x("x", x, shape), per_sample("stats", stats, shape, size),
-        per_sample("dstats", dstats, shape, size), dy.is_none() ? nullptr : like_x("dy", dy, shape),
-        dy.is_none() ? nullptr : per_sample("gate", gate, shape, shape.channels), like_x("dx", dx, shape));
-  });
-  m.def("contract", [](Tensor stats, py::tuple tensors, Tensor z) {
-    Weights weights = weights_of(tensors);
-    Shape shape = batch_of(stats, weights.type);
-    run(&Passes::contract, shape.batch, per_sample("stats", stats, shape, stats_size(weights.channels)), weights,
+  m.def("kept_size", [](py::tuple plan) { return GatePlan(plan).kept; });
+
+  m.def("pool", [](py::tuple image, Tensor x, Tensor mask, py::tuple tensors, double sample_limit, double filter_limit,
+                   Tensor stats, Tensor z) {
+    const Shape shape = shape_of(image, x, mask);
+    const Weights weights = weights_of(tensors, shape);
+    void* rows = per_sample("stats", stats, shape, stats_size(shape.channels));
+    run(&Passes::pool, shape, like_x("x", x, shape), weights, Limits{sample_limit, filter_limit}, rows,
         per_sample("z", z, shape, weights.width));
+    return lost_samples(shape, rows);
   });
-  m.def("contract_backward", [](Tensor stats, py::tuple tensors, Tensor dz, Tensor dstats, py::object grad_tensors) {
-    Weights weights = weights_of(tensors), grads{};
+  m.def("pool_backward", [](py::tuple image, Tensor x, Tensor mask, py::tuple tensors, Tensor stats, Tensor dz,
+                            Tensor dy, Tensor factor, Tensor dx, py::object grad_tensors) {
+    const Shape shape = shape_of(image, x, mask);
+    Weights weights = weights_of(tensors, shape), grads{};
     if (!grad_tensors.is_none()) grads = weights_of(grad_tensors, weights.width, weights.channels, weights.type);
-    Shape shape = batch_of(stats, weights.type);
-    Index size = stats_size(weights.channels);
-    run(&Passes::contract_backward, shape.batch, per_sample("stats", stats, shape, size), weights,
-        per_sample("dz", dz, shape, weights.width),
-        dstats.is_none() ? nullptr : per_sample("dstats", dstats, shape, size),
+    const void* rows = per_sample("stats", stats, shape, stats_size(shape.channels));
+    run(&Passes::pool_backward, shape, like_x("x", x, shape), weights, rows, per_sample("dz", dz, shape, weights.width),
+        dy.is_none() ? nullptr : like_x("dy", dy, shape),
+        dy.is_none() ? nullptr : per_sample("factor", factor, shape, shape.channels),
+        dx.is_none() ? nullptr : like_x("dx", dx, shape), grad_tensors.is_none() ? nullptr : &grads);
+    return lost_samples(shape, rows);
+  });
+  m.def("gate", [](py::tuple sizes, Tensor z, py::tuple tensors, py::tuple buffers, double momentum, Tensor kept,
+                   Tensor factor) {
+    const GatePlan plan(sizes);
+    const Type real = precise(type_of(z));
+    void* count = buffers[2].is_none() ? nullptr : address("the norm's count", buffers[2], sizeof(std::int64_t));
+    const Running running{plan.entries("running_mean", buffers[0], real), plan.entries("running_var", buffers[1], real),
+                          static_cast<std::int64_t*>(count), momentum};
+    run(&Passes::gate, plan.rule, plan.batch, address("z", z, plan.batch * plan.width, real), plan.gate(tensors, real),
+        running, address("kept", kept, plan.kept, real), address("factor", factor, plan.batch * plan.channels, real));
+  });
+  m.def("gate_backward", [](py::tuple sizes, Tensor z, py::tuple tensors, Tensor kept, Tensor dfactor, Tensor dz,
+                            py::object grad_tensors) {
+    const GatePlan plan(sizes);
+    const Type real = precise(type_of(z));
+    const Gate grads = grad_tensors.is_none() ? Gate{} : plan.gate(grad_tensors, real);
+    run(&Passes::gate_backward, plan.rule, plan.batch, address("z", z, plan.batch * plan.width, real),
+        plan.gate(tensors, real), address("kept", kept, plan.kept, real),
+        address("dfactor", dfactor, plan.batch * plan.channels, real), address("dz", dz, plan.batch * plan.width, real),
         grad_tensors.is_none() ? nullptr : &grads);
   });
-  m.def("scale", [](Tensor x, Tensor gate, double offset, Tensor addend, Tensor y) {
-    Shape shape = shape_of(x);
-    run(&Passes::scale, shape, like_x("x", x, shape), per_sample("gate", gate, shape, shape.channels), offset,
-        addend.is_none() ? nullptr : like_x("addend", addend, shape), like_x("y", y, shape));
+  m.def("scale", [](py::tuple image, Tensor x, Tensor mask, Tensor factor, Tensor addend, bool zero_masked, Tensor y) {
+    const Shape shape = shape_of(image, x, mask);
+    run(&Passes::scale, shape, like_x("x", x, shape), per_sample("factor", factor, shape, shape.channels),
+        addend.is_none() ? nullptr : like_x("addend", addend, shape), zero_masked, like_x("y", y, shape));
   });
-  m.def("scale_backward", [](Tensor x, Tensor dy, Tensor gate, Tensor dlogits) {
-    Shape shape = shape_of(x);
+  m.def("scale_backward", [](py::tuple image, Tensor x, Tensor mask, Tensor dy, Tensor dfactor) {
+    const Shape shape = shape_of(image, x, mask);
     run(&Passes::scale_backward, shape, like_x("x", x, shape), like_x("dy", dy, shape),
-        per_sample("gate", gate, shape, shape.channels), per_sample("dlogits", dlogits, shape, shape.channels));
+        per_sample("dfactor", dfactor, shape, shape.channels));
   });
-  m.def("pool_product", [](Tensor projections, Tensor z) {
-    Shape shape = shape_of(projections);
+  m.def("pool_product", [](py::tuple image, Tensor projections, Tensor mask, Tensor z) {
+    const Shape shape = shape_of(image, projections, mask);
     run(&Passes::pool_product, shape, like_x("projections", projections, shape),
         per_sample("z", z, shape, shape.channels / 2));
   });
-  m.def("swap_layout", [](Tensor x, Tensor out) {
-    Shape shape = shape_of(x);
+  m.def("swap_layout", [](py::tuple image, Tensor x, Tensor out) {
+    const Shape shape = shape_of(image, x, py::none());
     run(&Passes::swap_layout, shape, like_x("x", x, shape), like_x("out", out, shape));
-  });
-  m.def("linear", [](Tensor in, Tensor weight, Tensor bias, bool relu, Tensor out) {
-    Linear layer = linear_of(weight, bias);
-    Shape shape = batch_of(in, layer.type);
-    run(&Passes::linear, shape.batch, per_sample("input", in, shape, layer.inputs), layer, relu,
-        per_sample("output", out, shape, layer.outputs));
-  });
-  m.def("linear_backward", [](Tensor in, Tensor weight, Tensor bias, bool after_relu, Tensor dout, Tensor din,
-                              Tensor dweight, Tensor dbias) {
-    Linear layer = linear_of(weight, bias), grads{};
-    if (!dweight.is_none()) grads = linear_of(dweight, dbias, layer.outputs, layer.inputs, layer.type);
-    Shape shape = batch_of(in, layer.type);
-    run(&Passes::linear_backward, shape.batch, per_sample("input", in, shape, layer.inputs), layer, after_relu,
-        per_sample("dout", dout, shape, layer.outputs), per_sample("din", din, shape, layer.inputs),
-        dweight.is_none() ? nullptr : &grads);
   });
 }

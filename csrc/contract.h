@@ -1,6 +1,7 @@
 // The moments form's contraction with the weights, and its backward.
 #pragma once
 
+#include "digits.h"
 #include "triangle.h"
 
 namespace soag {
@@ -9,7 +10,7 @@ namespace {
 // z = A S Bᵀ + u ⊙ v, where u = A μ + a and v = B μ + b. A worker owns a range of filters.
 template <class R, class Triangle>
 void contract_filters(const Team& team, const Triangle& triangle, Index batch, Rows<const R> stats,
-                      const Weights& weights, Rows<R> z) {
+                      const Weights& weights, const DigitCheck<R>& check, Rows<R> z) {
   const Scratch<R> panels(2 * team.workers, weights.channels + 1, kPanel<R>),
       sums(3 * team.workers, least(batch, kBatchBlock), kPanel<R>);
   const MeanProjector<R> projector(team, weights.channels);
@@ -20,6 +21,7 @@ void contract_filters(const Team& team, const Triangle& triangle, Index batch, R
     for_pieces(team.share(weights.width, worker, kLanes<R>), kPanel<R>, kLanes<R>, [&](Range filters) {
       panel.read(weights, filters);
       projector.read(worker, panel, filters.size());
+      const bool doubtful = check.read(worker, panel, filters.size());
       for_pieces({0, batch}, kBatchBlock, 1, [&](Range samples) {
         projector.project(worker, 0, stats.at(samples.begin, 0), samples.size(), filters.size(), u);
         projector.project(worker, 1, stats.at(samples.begin, 0), samples.size(), filters.size(), v);
@@ -27,6 +29,9 @@ void contract_filters(const Team& team, const Triangle& triangle, Index batch, R
         write_tile(z.at(samples.begin, filters.begin), samples.size(), filters.size(),
                    [=](Index s, Index n, Index)
                        SOAG_LAMBDA { return load(second[s] + n) + load(u[s] + n) * load(v[s] + n); });
+        check.add(worker, samples, filters.size(), z.at(samples.begin, filters.begin));
+        if (doubtful)
+          check.judge_entries(worker, samples, panel, filters.size(), z.at(samples.begin, filters.begin), u, v);
       });
     });
   });
@@ -51,6 +56,9 @@ void filter_gradients(const Team& team, const Triangle& triangle, Index batch, R
       for_pieces({0, batch}, kBatchBlock, 1, [&](Range samples) {
         const Rows<const R> rows = stats.at(samples.begin, 0);
         copy_padded(dz.at(samples.begin, filters.begin), samples.size(), filters.size(), upstream);
+        for (Index s = 0; s < samples.size(); ++s) {  // Even an infinite dz gives nothing for a cleared sample.
+          if (real_pixels(rows[s], channels) <= 0) fill_zeros(upstream.at(s, 0), 1, filters.size());
+        }
         for (int which = 0; which < 2; ++which) {
           const Rows<R> dmean = dmeans[which].at(samples.begin, filters.begin);
           projector.project(worker, 1 - which, rows, samples.size(), filters.size(), dmean);
@@ -98,20 +106,25 @@ void with_triangle(Threads threads, Index batch, Rows<const R> stats, const Weig
   else body(team, ThroughK<R>(team, batch, weights.channels, stats));
 }
 
-template <class R> void contract(Threads threads, Index batch, Rows<const R> stats, Weights weights, R* z) {
-  with_triangle(threads, batch, stats, weights, [&](const Team& team, const auto& triangle) {
-    contract_filters<R>(team, triangle, batch, stats, weights, {z, weights.width});
+// It also clears the stats of each sample whose digits were lost, and marks them so. `uncentred` is DigitCheck's.
+template <class R>
+void contract(Threads threads, Index batch, Rows<R> stats, Weights weights, Limits limits, bool uncentred, R* z) {
+  const Rows<const R> rows{stats.data, stats.stride};
+  with_triangle(threads, batch, rows, weights, [&](const Team& team, const auto& triangle) {
+    const DigitCheck<R> check(team, batch, weights.channels, rows, limits, uncentred);
+    contract_filters<R>(team, triangle, batch, rows, weights, check, {z, weights.width});
+    check.for_lost([&](Index sample) { clear_stats(stats[sample], weights.channels, kLost); });
   });
 }
 
 // The backward of `contract`. Either of `dstats` and `grads` may be null. The padding of `dstats` is left unwritten.
 template <class R>
-void contract_backward(Threads threads, Index batch, Rows<const R> stats, Weights weights, const R* dz, R* dstats,
+void contract_backward(Threads threads, Index batch, Rows<const R> stats, Weights weights, const R* dz, Rows<R> dstats,
                        const Weights* grads) {
   const Scratch<R> dmeans(2, batch, weights.width);
   with_triangle(threads, batch, stats, weights, [&](const Team& team, const auto& triangle) {
     filter_gradients<R>(team, triangle, batch, stats, weights, {dz, weights.width}, dmeans, grads);
-    if (dstats) stats_gradient<R>(team, triangle, batch, weights, {dz, weights.width}, dmeans, {dstats, stats.stride});
+    if (dstats.data) stats_gradient<R>(team, triangle, batch, weights, {dz, weights.width}, dmeans, dstats);
   });
 }
 

@@ -1,7 +1,7 @@
 // Reading and writing spans of pixels in either layout.
 #pragma once
 
-#include "work.h"
+#include "mask.h"
 
 namespace soag {
 namespace {
@@ -17,22 +17,30 @@ struct Span {
 
   template <class T> Rows<T> of(T* tensor) const { return {tensor + start, stride}; }
 
-  // Visits every vector. `prepare(per_channel)` returns the function `(row, column, count)` that handles one, where
-  // `per_channel(values)` gives the values of its channels. So those are loaded once for many vectors.
-  template <class R, class Prepare> SOAG_INLINE void visit(Prepare prepare) const {
+  // Visits every vector. `prepare(per_channel)` returns the function `(row, column, count, pick)` that handles one,
+  // where `per_channel(values)` gives the values of its channels. So those are loaded once for many vectors.
+  // `pick(a, b)` is `a` at real pixels and `b` at the others. `real` is the span's share of a PartMask.
+  template <class R, class Prepare> SOAG_INLINE void visit(const R* real, Prepare prepare) const {
     const Index rows = this->rows, columns = this->columns;
     if (channels_last) {
-      for (Index first = 0; first < rows; first += kVisitRows) {
-        for_vectors<R>(columns, [=](Index c, Index count) SOAG_LAMBDA {
-          auto body = prepare([=](const R* values) SOAG_LAMBDA { return load(values + c, count); });
-          for (Index r = first, end = least(first + kVisitRows, rows); r < end; ++r) body(r, c, count);
-        });
-      }
+      with_mask<Across::channels>(real, [=](auto pick) SOAG_LAMBDA {
+        for (Index first = 0; first < rows; first += kVisitRows) {
+          for_vectors<R>(columns, [=](Index c, Index count) SOAG_LAMBDA {
+            auto body = prepare([=](const R* values) SOAG_LAMBDA { return load(values + c, count); });
+            for (Index r = first, end = least(first + kVisitRows, rows); r < end; ++r)
+              body(r, c, count, [=](Vec<R> a, Vec<R> b) SOAG_LAMBDA { return pick(r, a, b); });
+          });
+        }
+      });
     } else {
-      for (Index r = 0; r < rows; ++r) {
-        auto body = prepare([=](const R* values) SOAG_LAMBDA { return splat(values[r]); });
-        for_vectors<R>(columns, [=](Index c, Index count) SOAG_LAMBDA { body(r, c, count); });
-      }
+      with_mask<Across::pixels>(real, [=](auto pick) SOAG_LAMBDA {
+        for (Index r = 0; r < rows; ++r) {
+          auto body = prepare([=](const R* values) SOAG_LAMBDA { return splat(values[r]); });
+          for_vectors<R>(columns, [=](Index c, Index count) SOAG_LAMBDA {
+            body(r, c, count, [=](Vec<R> a, Vec<R> b) SOAG_LAMBDA { return pick(c, a, b); });
+          });
+        }
+      });
     }
   }
 

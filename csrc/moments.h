@@ -99,49 +99,70 @@ inline bool subtract_mean(Rows<float> square, Index channels, Index count, const
   return true;
 }
 
+// Moves a tile's real rows to its top.
+template <class R> void drop_masked(Rows<R> tile, Index rows, Index channels, const std::uint8_t* mask) {
+  for_pieces({0, channels}, kPanel<R>, kLanes<R>, [=](Range columns) SOAG_LAMBDA {
+    with_vectors<R>(columns.size(), [=](auto vectors) SOAG_LAMBDA {
+      const Rows<R> panel = tile.at(0, columns.begin);
+      for (Index r = 0, kept = 0; r < rows; kept += mask[r++] != 0) {
+        SOAG_UNROLL for (int v = 0; v < vectors.value; ++v)
+            store(panel[kept] + v * kLanes<R>, load(panel[r] + v * kLanes<R>));
+      }
+    });
+  });
+}
+
 // One part's sums of products about its mean, and in the two rows after them that mean, as origin + offset.
 // Returns whether they are accurate, which only uncentred pairs can fail to be.
 template <Lanes Kind, class T, class R>
-bool sum_part(const Shape& shape, Index sample, Range pixels, const T* x, Rows<R> tile, Rows<R> square) {
+bool sum_part(const Shape& shape, Index sample, Range pixels, Index real, const T* x, Rows<R> tile, Rows<R> square) {
   constexpr Index per_lane = Kind == Lanes::pairs ? 2 : 1;
   const Index channels = shape.channels, vectors = ceil_div(channels, kLanes<R>);
   R *origin = square[channels], *offset = square[channels + 1];
   fill_zeros(square.at(channels, 0), 2, vectors * kLanes<R>);
+  Index seen = 0;
   for_pieces(pixels, kTileRows * per_lane, kLanes<R> * per_lane, [&](Range range) {
+    const Index size = range.size(), count = real == pixels.size() ? size : count_real(shape, sample, range);
+    if (count == 0) return;
     const Rows<const T> from = Span(shape, sample, range).of(x);
-    const Index seen = range.begin - pixels.begin;
-    Index depth = ceil_div(range.size(), per_lane);
+    Index depth = count + (seen > 0);
     if constexpr (Kind == Lanes::pairs) {
-      if (shape.channels_last) pair_rows(from, range.size(), channels, tile);
-      else pair_columns_transposed(from, channels, range.size(), tile);
-      add_pairs(tile, depth, channels, R(1) / pixels.size(), origin);
+      if (shape.channels_last) pair_rows(from, size, channels, tile);
+      else pair_columns_transposed(from, channels, size, tile);
+      if (count < size) zero_masked_pairs(tile, size, channels, mask_of(shape, sample, range));
+      depth = ceil_div(size, 2);
+      add_pairs(tile, depth, channels, R(1) / real, origin);
     } else {
-      if (shape.channels_last) copy_padded(from, range.size(), channels, tile);
-      else transpose(from, channels, range.size(), tile, vectors * kLanes<R>);
-      centre(tile, range.size(), channels, seen, origin, offset);
-      depth += seen > 0;
+      if (shape.channels_last) copy_padded(from, size, channels, tile);
+      else transpose(from, channels, size, tile, vectors * kLanes<R>);
+      if (count < size) drop_masked(tile, size, channels, mask_of(shape, sample, range));
+      centre(tile, count, channels, seen, origin, offset);
     }
     Lookahead ahead(shape, sample, range, depth * channels * (vectors + 1) / 2, x);
     multiply_upper<Kind>(tile, depth, channels, square, seen > 0, &ahead);
+    seen += count;
   });
-  if constexpr (Kind == Lanes::pairs) return subtract_mean(square, channels, pixels.size(), origin);
+  if constexpr (Kind == Lanes::pairs) return subtract_mean(square, channels, real, origin);
   else return true;
 }
 
-// Combines, in fp64, the stats of a sample's parts, whose triangles are already divided by the sample's pixels.
+// Combines, in fp64, the stats of a sample's parts.
 template <class R>
 void merge_parts(const Team& team, const Parts& parts, const Shape& shape, Rows<R> partial, Rows<R> stats) {
   const Index channels = shape.channels, count = parts.per_sample;
   const Rows<double> means = exact_means(stats, channels), steps = exact_means(partial, channels);
-  const Scratch<double> shares(1, 1, count);
-  double* share = shares[0][0];
-  for (Index p = 0; p < count; ++p) share[p] = double(parts.range(p).size()) / shape.pixels;
+  const Scratch<double> scratch(1, shape.batch, count);
+  const Rows<double> shares = scratch[0];
   for (Index sample = 0; sample < shape.batch; ++sample) {
-    write_mean(channels, stats[sample], [&](Index c) {
+    const Index real = count_real(shape, sample, {0, shape.pixels});
+    for (Index p = 0; p < count; ++p)
+      shares[sample][p] = real_pixels(partial[sample * count + p], channels) / most(real, 1);
+    write_mean(channels, real, stats[sample], [&](Index c) {
       double sum = 0;
-      for (Index p = 0; p < count; ++p) sum += share[p] * steps[sample * count + p][c];
+      for (Index p = 0; p < count; ++p) sum += shares[sample][p] * steps[sample * count + p][c];
       return sum;
     });
+    if (real == 0) clear_stats(stats[sample], channels, 0);
     for (Index p = sample * count; p < (sample + 1) * count; ++p) {
       for (Index c = 0; c < channels; ++c) steps[p][c] -= means[sample][c];
     }
@@ -156,8 +177,8 @@ void merge_parts(const Team& team, const Parts& parts, const Shape& shape, Rows<
         double sums[kStrip] = {};
         for (Index p = 0; p < count; ++p) {
           const R* run = partial[sample * count + p] + t;
-          const double *step = steps[sample * count + p], weight = share[p] * step[i];
-          for (Index l = 0; l < columns.size(); ++l) sums[l] += run[l] + weight * step[columns.begin + l];
+          const double *step = steps[sample * count + p], share = shares[sample][p], weight = share * step[i];
+          for (Index l = 0; l < columns.size(); ++l) sums[l] += share * run[l] + weight * step[columns.begin + l];
           if (columns.begin == i) sums[0] -= weight * step[i] / 2;
         }
         for (Index l = 0; l < columns.size(); ++l) stats[sample][t + l] = R(sums[l]);
@@ -166,7 +187,7 @@ void merge_parts(const Team& team, const Parts& parts, const Shape& shape, Rows<
   });
 }
 
-// stats = (μ, S), where μ = mean(X) and S = (X − μ)(X − μ)ᵀ / pixels.
+// stats = (μ, S), where μ = mean(X) and S = (X − μ)(X − μ)ᵀ / pixels, over the real pixels.
 // A worker owns whole parts, and takes each through a pixel-major tile that stays in cache.
 template <class T, class R = Real<T>> void moments(Threads threads, Shape shape, const T* x, R* out) {
   const Index channels = shape.channels, vectors = ceil_div(channels, kLanes<R>);
@@ -179,12 +200,14 @@ template <class T, class R = Real<T>> void moments(Threads threads, Shape shape,
 
   parts.run([&](Index worker, Index part, Index sample, Range pixels) {
     const Rows<R> tile = tiles[worker], square = squares[worker];
-    if (!sum_part<kLanesFor<T>>(shape, sample, pixels, x, tile, square))
-      sum_part<Lanes::numbers>(shape, sample, pixels, x, tile, square);
-    const R *origin = square[channels], *offset = square[channels + 1];
     R* row = parts.per_sample > 1 ? partial[0][part] : stats[sample];
-    pack(square, channels, R(1) / shape.pixels, row);
-    write_mean(channels, row, [=](Index c) { return double(origin[c]) + offset[c]; });
+    const Index real = count_real(shape, sample, pixels);
+    if (real == 0) return clear_stats(row, channels, 0);
+    if (!sum_part<kLanesFor<T>>(shape, sample, pixels, real, x, tile, square))
+      sum_part<Lanes::numbers>(shape, sample, pixels, real, x, tile, square);
+    const R *origin = square[channels], *offset = square[channels + 1];
+    pack(square, channels, R(1) / real, row);
+    write_mean(channels, real, row, [=](Index c) { return double(origin[c]) + offset[c]; });
   });
   if (parts.per_sample > 1) merge_parts(team, parts, shape, partial[0], stats);
 }

@@ -36,5 +36,16 @@ inline void pair_rows(Rows<const Bf16> from, Index rows, Index columns, Rows<flo
   }
 }
 
+// Zeroes the masked halves of a tile's pairs.
+inline void zero_masked_pairs(Rows<float> tile, Index pixels, Index channels, const std::uint8_t* mask) {
+  std::uint32_t bits[kTileRows] = {};
+  for (Index r = 0; r < pixels / 2; ++r) bits[r] = (mask[2 * r] ? 0xffff : 0) | (mask[2 * r + 1] ? 0xffff0000 : 0);
+  if (pixels % 2 && mask[pixels - 1]) bits[pixels / 2] = 0xffff;
+  for (Index c = 0; c < channels; c += kLanes<float>) {
+    for (Index r = 0; r < ceil_div(pixels, 2); ++r)
+      store(tile[r] + c, (Vec<float>)((Words)load(tile[r] + c) & bits[r]));
+  }
+}
+
 }  // namespace
 }  // namespace soag

@@ -10,12 +10,10 @@ namespace {
 
 // Calls `body(which, weight, bias)` for both projections, with pointers of the weights' own type.
 template <class R, class Body> void for_projections(const Weights& weights, Body body) {
-  with_type(weights.type, [&](auto value) {
+  with_type_in<R>(weights.type, [&](auto value) {
     using W = decltype(value);
-    if constexpr (std::is_same_v<Real<W>, R>) {
-      body(0, Rows<W>{static_cast<W*>(weights.weight_a), weights.channels}, static_cast<W*>(weights.bias_a));
-      body(1, Rows<W>{static_cast<W*>(weights.weight_b), weights.channels}, static_cast<W*>(weights.bias_b));
-    }
+    body(0, Rows<W>{static_cast<W*>(weights.weight_a), weights.channels}, static_cast<W*>(weights.bias_a));
+    body(1, Rows<W>{static_cast<W*>(weights.weight_b), weights.channels}, static_cast<W*>(weights.bias_b));
   });
 }
 

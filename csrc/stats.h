@@ -50,6 +50,17 @@ template <class R> auto exact_means(Rows<R> stats, Index channels) {
                      Index(stats.stride * sizeof(R) / sizeof(double))};
 }
 
+// A sample's number of real pixels, or kLost.
+template <class R> auto& real_pixels(R* row, Index channels) {
+  return exact_means(Rows<R>{row, 0}, channels).data[channels + 1];
+}
+
+// Makes a sample add nothing to any result.
+template <class R> void clear_stats(R* row, Index channels, double pixels) {
+  std::memset(row, 0, stats_size(channels) * sizeof(R));
+  real_pixels(row, channels) = pixels;
+}
+
 // Calls `body(t, i, j, count)` for each vector of the triangle, in order. A run's last vector overlaps the next run.
 template <class R, class Body> SOAG_INLINE void for_packed_vectors(Index channels, Body body) {
   Cursor(channels).advance(triangle_size(channels), [=](Index t, Index i, Range columns) SOAG_LAMBDA {
@@ -68,13 +79,14 @@ template <class R> void pack(Rows<R> square, Index channels, R factor, R* row) {
 }
 
 // Writes everything in a row of stats but the triangle.
-template <class R, class Mean> void write_mean(Index channels, R* row, Mean mean) {
+template <class R, class Mean> void write_mean(Index channels, double pixels, R* row, Mean mean) {
   const Index used = triangle_start(channels) + triangle_size(channels);
   std::memset(row + channels, 0, (triangle_start(channels) - channels) * sizeof(R));
   std::memset(row + used, 0, (stats_size(channels) - used) * sizeof(R));
   double* exact = exact_means(Rows<R>{row, 0}, channels).data;
   for (Index c = 0; c < channels; ++c) row[c] = R(exact[c] = mean(c));
   row[channels] = exact[channels] = 1;
+  real_pixels(row, channels) = pixels;
 }
 
 // The symmetric matrix whose triangle is packed in a row of dstats, times `factor`. `square` needs whole vectors of

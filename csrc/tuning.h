@@ -30,6 +30,10 @@ constexpr Index kSwapPixels = 64;
 constexpr Index kFewSamples = 4;
 // Rows in a tile of dK: whole register tiles and whole strips, with room in L1 for the weights and their gradients.
 constexpr Index kFoldRows = 48;
+// Up to this batch, a linear layer reads its weights in place, as copying them to a panel would be most of its work.
+constexpr Index kFewRows = 8;
+// Rows of a triangular matrix that go into one product. Fewer would skip more zeros, in shorter loops.
+constexpr Index kTriangleRows = 12;
 // Samples that share one tile of K.
 constexpr Index kBatchBlock = 256;
 

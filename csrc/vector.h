@@ -70,6 +70,13 @@ template <class Body> void with_type(Type type, Body body) {
   }
 }
 
+// The same, for a type that is known to be computed in R.
+template <class R, class Body> void with_type_in(Type type, Body body) {
+  with_type(type, [&](auto value) {
+    if constexpr (std::is_same_v<Real<decltype(value)>, R>) body(value);
+  });
+}
+
 SOAG_INLINE Words extend(Halves h) {
 #if defined(__AVX512F__)
   return (Words)_mm512_cvtepu16_epi32((__m256i)h);

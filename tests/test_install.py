@@ -18,7 +18,7 @@ import warnings, torch, soag_kernels
 from soag_kernels.testing import assert_accurate, reference_of, results
 
 warnings.simplefilter("always")
-layer = soag_kernels.FusedSoAG(8, 16, act_layer=torch.nn.SiLU)
+layer = soag_kernels.FusedSoAG(8, 16)
 for side in (3, 9):
     x, dy = torch.randn(2, 2, 8, side, side)
     assert_accurate(results(layer, x, dy), results(reference_of(layer), x.double(), dy), torch.float32)
@@ -55,8 +55,8 @@ def test_without_a_compiler_the_wheel_works_and_says_once_what_runs(sources, tmp
     assert all((site / package / "py.typed").exists() for package in ("soag_kernels", "soag_net"))
     # -S leaves out an editable install's import hook, which would find the checkout's extension.
     done = python(site, "-S", "-c", TWO_CALLS, PYTHONPATH=os.pathsep.join(sys.path))
-    assert done.stdout.strip() == "reference"
-    assert done.stderr.count("Warning: soag_kernels runs plain PyTorch") == 1
+    assert done.stdout.strip() == "aten"
+    assert done.stderr.count("Warning: soag_kernels runs torch's operators") == 1
 
 
 def test_a_failed_build_leaves_no_older_library_in_an_editable_install(sources):

@@ -32,6 +32,6 @@ def linear(rows: Tensor, matrix: Tensor, bias: Tensor | None = None) -> Tensor:
         return F.linear(rows, matrix, bias)
     if not rows.is_contiguous():  # oneDNN needs it so, and torch's own transposing copy uses one thread.
         transposed, rows = rows, rows.new_empty(rows.shape)
-        _C.swap_layout(transposed[None], rows)
+        _C.swap_layout((1, rows.shape[1], rows.shape[0], False), transposed, rows)
     bias = None if bias is None else bias.contiguous()
     return torch.ops.mkldnn._linear_pointwise(rows, matrix, bias, "none", [], "")

@@ -4,40 +4,24 @@ Pixel rows times the stacked weights [A; B] give both projections, [U V]. In bac
 [U V] ⊙ dz is the gradient of [V U], so it meets the weights stacked the other way, and the halves never change places.
 """
 
-import functools
-import math
-
 import torch
 from torch import Tensor
 
 from ... import _C
 from ...operands import Weights, empty_like, precise
+from ...torch_internals import cpu_has_bf16
+from ..protocol import Problem
+from .gated import Gated
 from .products import linear
 
 # Without a backward pass, projections are made for as many samples at a time as fit in this many elements.
 CHUNK_ELEMENTS = 2**21
 
 
-@functools.cache
-def product_type(dtype: torch.dtype) -> torch.dtype:
+def product_type(problem: Problem) -> torch.dtype:
     """fp16 has too little range for `dz / pixels`, and bf16 products are slow without instructions for them."""
-    return dtype if dtype == torch.bfloat16 and torch.cpu._is_avx512_bf16_supported() else precise(dtype)
-
-
-def to_rows(x: Tensor, dtype: torch.dtype) -> Tensor:
-    """[batch × pixels, channels]."""
-    channels = x.shape[1]
-    shape = x.numel() // channels, channels
-    if not x.is_contiguous():
-        return x.as_strided(shape, (channels, 1)).to(dtype)
-    rows = x.new_empty(shape)
-    _C.swap_layout(x, rows)
-    return rows.to(dtype)
-
-
-def as_samples(rows: Tensor, batch: int) -> Tensor:
-    """A channels-last view of rows: [batch, channels, pixels]."""
-    return rows.view(batch, -1, rows.shape[1]).mT
+    rounds = problem.dtype == torch.bfloat16 or problem.rounding == "bfloat16"
+    return torch.bfloat16 if rounds and cpu_has_bf16() else precise(problem.dtype)
 
 
 def project(rows: Tensor, matrices: list[Tensor], biases: list[Tensor | None]) -> Tensor:
@@ -48,54 +32,78 @@ def project(rows: Tensor, matrices: list[Tensor], biases: list[Tensor | None]) -
     return linear(rows, torch.cat(matrices), bias)
 
 
-def stream(x: Tensor, weights: Weights, keep: bool) -> tuple[Tensor, Tensor | None]:
-    dtype, batch, width = product_type(x.dtype), x.shape[0], weights.weight_a.shape[0]
-    matrices = [weight.flatten(1).to(dtype) for weight in weights[:2]]
-    biases = [None if bias is None else bias.to(dtype) for bias in weights[2:]]
-    z = x.new_empty((batch, width), dtype=precise(dtype))
-    step = batch if keep else max(1, CHUNK_ELEMENTS // (2 * width * math.prod(x.shape[2:])))
-    for samples, out in zip(x.split(step), z.split(step), strict=True) if step < batch else ((x, z),):
-        projections = project(to_rows(samples, dtype), matrices, biases)
-        _C.pool_product(as_samples(projections, out.shape[0]), out)
-    return z, projections if keep else None
+class Streamed(Gated):
+    def __init__(self, problem: Problem) -> None:
+        super().__init__(problem)
+        self.dtype, self.channels_last = product_type(problem), problem.image.channels_last or self.pixels == 1
+        self.step = max(1, CHUNK_ELEMENTS // (2 * problem.width * self.pixels))
+        self.projected = self.batch, 2 * problem.width, self.pixels, True
 
+    def to_rows(self, x: Tensor, batch: int) -> Tensor:
+        """[batch × pixels, channels], in the products' type."""
+        shape = batch * self.pixels, self.channels
+        if self.channels_last:
+            return x.as_strided(shape, (self.channels, 1)).to(self.dtype)
+        rows = x.new_empty(shape)
+        _C.swap_layout((batch, self.channels, self.pixels, False), x, rows)
+        return rows.to(self.dtype)
 
-def input_gradient(x: Tensor, swapped: Tensor, weights: Weights) -> Tensor:
-    b, a = (weight.flatten(1).to(swapped.dtype) for weight in (weights.weight_b, weights.weight_a))
-    if swapped.shape[0] < x.shape[1] // 2:  # Splitting the gradients copies less than joining the weights.
-        dv, du = (half.contiguous() for half in swapped.chunk(2, 1))
-        rows = linear(dv, b.T).add_(linear(du, a.T)).to(x.dtype)
-    else:
-        rows = linear(swapped, torch.cat((b, a)).T).to(x.dtype)
-    if not x.is_contiguous():
-        return rows.as_strided(x.shape, x.stride())
-    dx = torch.empty_like(x)
-    _C.swap_layout(as_samples(rows, x.shape[0]), dx)
-    return dx
+    def pool(self, x: Tensor, mask: Tensor | None, weights: Weights, keep: bool) -> tuple[Tensor, Tensor | None]:
+        matrices = [weight.flatten(1).to(self.dtype) for weight in weights[:2]]
+        biases = [None if bias is None else bias.to(self.dtype) for bias in weights[2:]]
+        z = x.new_empty(self.batch, self.problem.width, dtype=self.precise)
+        if keep or self.step >= self.batch:
+            projections = project(self.to_rows(x, self.batch), matrices, biases)
+            _C.pool_product(self.projected, projections, mask, z)
+            return z, projections if keep else None
+        for start in range(0, self.batch, self.step):
+            some = slice(start, start + self.step)
+            samples, real = self.as_rows(x)[some], None if mask is None else mask.view(self.batch, -1)[some]
+            projections = project(self.to_rows(samples, len(samples)), matrices, biases)
+            _C.pool_product((len(samples), *self.projected[1:]), projections, real, z[some])
+        return z, None
 
+    def pool_backward(
+        self,
+        x: Tensor,
+        mask: Tensor | None,
+        weights: Weights,
+        saved: Tensor,
+        dz: Tensor,
+        need_input: bool,
+        need_weights: bool,
+        dy: Tensor | None = None,
+        factor: Tensor | None = None,
+    ) -> tuple[Tensor | None, Weights | None]:
+        counts = self.pixels if mask is None else mask.view(self.batch, -1).sum(1, keepdim=True)
+        swapped = torch.empty_like(saved)
+        _C.scale(self.projected, saved, mask, torch.cat((dz, dz), 1).div_(counts), None, True, swapped)
+        dx = self.input_gradient(x, swapped, weights) if need_input else None
+        if dx is not None and dy is not None:
+            _C.scale(self.image, dy, mask, factor, dx, False, dx)
+        return dx, self.weight_gradients(x, mask, swapped, weights) if need_weights else None
 
-def weight_gradients(x: Tensor, swapped: Tensor, weights: Weights) -> Weights:
-    grads, rows = empty_like(weights), to_rows(x, swapped.dtype)
-    products, sums = linear(swapped.T, rows.T).chunk(2), swapped.sum(0).chunk(2)
-    for grad, value in zip(grads, (products[1], products[0], sums[1], sums[0]), strict=True):
-        if grad is not None:
-            grad.copy_(value.view_as(grad))
-    return grads
+    def input_gradient(self, x: Tensor, swapped: Tensor, weights: Weights) -> Tensor:
+        b, a = (weight.flatten(1).to(self.dtype) for weight in (weights.weight_b, weights.weight_a))
+        if swapped.shape[0] < self.channels // 2:  # Splitting the gradients copies less than joining the weights.
+            dv, du = (half.contiguous() for half in swapped.chunk(2, 1))
+            rows = linear(dv, b.T).add_(linear(du, a.T)).to(x.dtype)
+        else:
+            rows = linear(swapped, torch.cat((b, a)).T).to(x.dtype)
+        if self.channels_last:
+            return rows.as_strided(x.shape, x.stride())
+        dx = torch.empty_like(x)
+        _C.swap_layout((self.batch, self.channels, self.pixels, True), rows, dx)
+        return dx
 
-
-def stream_backward(
-    x: Tensor,
-    kept: Tensor,
-    weights: Weights,
-    dz: Tensor,
-    dy: Tensor | None,
-    gate: Tensor | None,
-    need_input: bool,
-    need_weights: bool,
-) -> tuple[Tensor | None, Weights | None]:
-    batch, swapped = dz.shape[0], torch.empty_like(kept)
-    _C.scale(as_samples(kept, batch), torch.cat((dz, dz), 1).mul_(batch / kept.shape[0]), 0.0, None, swapped)
-    dx = input_gradient(x, swapped, weights) if need_input else None
-    if dx is not None and dy is not None:
-        _C.scale(dy, gate, 1.0, dx, dx)
-    return dx, weight_gradients(x, swapped, weights) if need_weights else None
+    def weight_gradients(self, x: Tensor, mask: Tensor | None, swapped: Tensor, weights: Weights) -> Weights:
+        grads, rows = empty_like(weights), self.to_rows(x, self.batch)
+        products = linear(swapped.T, rows.T)
+        # Masked pixels meet zeros. One that is not finite spoils a whole column, and only then is `x` copied.
+        if mask is not None and not products[0].isfinite().all():
+            products = linear(swapped.T, rows.where(mask.view(-1, 1), 0).T)
+        halves, sums = products.chunk(2), swapped.sum(0).chunk(2)
+        for grad, value in zip(grads, (halves[1], halves[0], sums[1], sums[0]), strict=True):
+            if grad is not None:
+                grad.copy_(value.view_as(grad))
+        return grads

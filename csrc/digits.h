@@ -1,0 +1,200 @@
+// Finds the samples for which the moments form has lost too many digits.
+//
+// With σ² the covariance's diagonal, rounding costs z[n] about one last digit of e[n] = √((A[n]² · σ²)(B[n]² · σ²)),
+// which is what u and v would spread by if no channel cancelled another. A sample is lost if:
+// - the sum of e is over `limits.sample` times that of |z|, or either is not finite;
+// - one entry's e is over that many times its z, where both filters are the same, and z is a mean of squares;
+// - one entry's e is over `limits.filter` times |z| plus the true spread of u and v over the batch. A norm may scale
+//   any entry up, so a few filters that cancel cannot hide among the others.
+// Each entry's e would cost a twentieth of the contraction, so it is computed only for filters that are in doubt.
+#pragma once
+
+#include "panel.h"
+
+namespace soag {
+namespace {
+
+template <class R> class DigitCheck {
+ public:
+  // With `uncentred`, products may have been summed before the mean was taken out, and it costs digits too.
+  DigitCheck(const Team& team, Index batch, Index channels, Rows<const R> stats, Limits limits, bool uncentred)
+      : workers_(team.workers),
+        batch_(batch),
+        channels_(channels),
+        limits_(limits),
+        variances_(1, batch + 1, channels + 1),
+        upper_(1, channels, channels),
+        tiles_(workers_, channels + kNotes, kPanel<R>),
+        norms_(workers_, 2, channels),
+        totals_(workers_, 1, batch) {
+    read_variances(team, stats, uncentred);
+    average_covariance(team, stats);
+    fill_zeros(norms_[0], 2 * workers_, channels);
+    fill_zeros(totals_[0], workers_, batch);
+  }
+
+  // Takes in a panel's filters, and returns whether any is in doubt.
+  bool read(Index worker, Panel<R> panel, Index filters) const {
+    const Rows<R> notes = tiles_[worker].at(channels_, 0);
+    for (int which = 0; which < 2; ++which) read_projection(worker, which, panel.of[which], filters);
+    bool doubtful = false;
+    for (Index n = 0; n < filters; ++n) {
+      Index c = 0;
+      while (c <= channels_ && panel.of[0][c][n] == panel.of[1][c][n]) ++c;
+      const R spread = notes[kTrue][n] * notes[kTrue + 1][n], e = notes[kApart][n] * notes[kApart + 1][n];
+      const bool same = c > channels_, cancels = !(e <= limits_.filter * spread);
+      notes[kSame][n] = same, notes[kSpread][n] = cancels ? spread : kInfinity;
+      doubtful |= same || cancels;
+    }
+    return doubtful;
+  }
+
+  // Takes in those filters' entries of z.
+  void add(Index worker, Range samples, Index filters, Rows<R> z) const {
+    for (Index s = 0; s < samples.size(); ++s) {
+      Vec<R> sum{};
+      for_vectors<R>(filters, [&](Index n, Index count) SOAG_LAMBDA { sum += magnitude(load(z[s] + n, count)); });
+      totals_[worker][0][samples.begin + s] += sum_lanes<R>(sum);
+    }
+  }
+
+  // Judges those entries one by one. `first` and `second` are scratch, as large as `z`.
+  void judge_entries(Index worker, Range samples, Panel<R> panel, Index filters, Rows<R> z, Rows<R> first,
+                     Rows<R> second) const {
+    const Rows<R> squares = tiles_[worker], notes = squares.at(channels_, 0);
+    for (int which = 0; which < 2; ++which) {
+      write_padded(squares, channels_, filters, [weight = panel.of[which]](Index c, Index n, Index) SOAG_LAMBDA {
+        return load(weight[c] + n) * load(weight[c] + n);
+      });
+      multiply(samples.size(), filters, channels_, as_is(variances_[0]).at(samples.begin, 0), squares,
+               which ? second : first, false);
+    }
+    const R sample_limit = limits_.sample, filter_limit = limits_.filter;
+    for (Index s = 0; s < samples.size(); ++s) {
+      int lost = 0;
+      for (Index n = 0; n < filters; ++n) {
+        const R e = root(first[s][n]) * root(second[s][n]);
+        lost |= (e > filter_limit * (notes[kSpread][n] + magnitude(z[s][n]))) |
+                ((notes[kSame][n] != 0) & (e > sample_limit * z[s][n]));
+      }
+      if (lost) totals_[worker][0][samples.begin + s] = kInfinity;
+    }
+  }
+
+  // Calls `body(sample)` for each lost sample, once every filter has been taken in.
+  template <class Body> void for_lost(Body body) const {
+    const Rows<R> norms = norms_[0];
+    for (Index row = 2; row < 2 * workers_; ++row) {
+      for (Index c = 0; c < channels_; ++c) norms[row % 2][c] += norms[row][c];
+    }
+    for (Index s = 0; s < batch_; ++s) {
+      Vec<R> first{}, second{};
+      for_vectors<R>(channels_, [&](Index c, Index count) SOAG_LAMBDA {
+        const Vec<R> variance = load(variances_[0][s] + c, count);
+        first += variance * load(norms[0] + c, count), second += variance * load(norms[1] + c, count);
+      });
+      double total = 0;
+      for (Index worker = 0; worker < workers_; ++worker) total += totals_[worker][0][s];
+      // By Cauchy and Schwarz, the sum of e is no more than this.
+      const double e = root(sum_lanes<R>(first)) * root(sum_lanes<R>(second));
+      if (!(e <= limits_.sample * total && total < kInfinity)) body(s);
+    }
+  }
+
+ private:
+  // Rows of notes on a panel's filters. The first two pairs are the deviations of u and of v.
+  enum { kApart = 0, kTrue = 2, kSame = 4, kSpread, kNotes };
+  static constexpr R kInfinity = __builtin_inf(), kEpsilon = sizeof(R) == 4 ? 0x1p-23 : 0x1p-52;
+
+  template <class V> static SOAG_INLINE V magnitude(V v) { return v < 0 ? -v : v; }
+  static SOAG_INLINE float root(float value) { return __builtin_sqrtf(value < 0 ? 0 : value); }
+  static SOAG_INLINE double root(double value) { return __builtin_sqrt(value < 0 ? 0 : value); }
+
+  // Each sample's σ², and after it whether the sample joins the batch's average, which is the last row.
+  void read_variances(const Team& team, Rows<const R> stats, bool uncentred) const {
+    const Rows<R> variances = variances_[0];
+    const Index channels = channels_, end = triangle_start(channels) + triangle_size(channels);
+    team.run([&](Index worker) {
+      const Range mine = team.share(batch_, worker);
+      for (Index s = mine.begin; s < mine.end; ++s) {
+        R total = 0;
+        for (Index c = channels - 1, t = end; c >= 0; --c) {  // The runs that start on the diagonal come last.
+          t -= least(c - c % kStrip + kStrip, channels) - c;
+          const R variance = 2 * magnitude(stats[s][t]), square = stats[s][c] * stats[s][c];
+          const R most = kMostCancellation * variance;
+          total += variances[s][c] = !uncentred ? variance : variance + (square < most ? square : most);
+        }
+        variances[s][channels] = total > 0 && total < kInfinity;
+      }
+    });
+    R* average = variances[batch_];
+    fill_zeros(variances.at(batch_, 0), 1, channels + 1);
+    for (Index s = 0; s < batch_; ++s) average[channels] += variances[s][channels];
+    for (Index s = 0; s < batch_; ++s) {
+      if (variances[s][channels] == 0) continue;
+      const R share = variances[s][channels] /= average[channels];
+      for (Index c = 0; c < channels; ++c) average[c] += share * variances[s][c];
+    }
+  }
+
+  // The upper triangle of the batch's average covariance, with the diagonal halved and some zeros below it.
+  void average_covariance(const Team& team, Rows<const R> stats) const {
+    const Rows<R> upper = upper_[0], shares = variances_[0].at(0, channels_);
+    const Scratch<R> scratch(1, 1, triangle_size(channels_));
+    for (Index i = 0; i < channels_; ++i) fill_zeros(upper.at(i, i - i % kTriangleRows), 1, i % kTriangleRows);
+    team.run([&](Index worker) {
+      const Range mine = team.share(triangle_size(channels_), worker, kStrip);
+      R* sums = scratch[0][0] + mine.begin;
+      std::memset(sums, 0, mine.size() * sizeof(R));
+      for (Index s = 0; s < batch_; ++s) {
+        const R share = *shares[s], *row = stats[s] + triangle_start(channels_) + mine.begin;
+        if (share == 0) continue;
+        for (Index t = 0; t < mine.size(); ++t) sums[t] += share * row[t];
+      }
+      Cursor cursor(channels_);
+      cursor.skip(mine.begin);
+      cursor.advance(mine.size(), [=](Index t, Index i, Range columns) SOAG_LAMBDA {
+        for_vectors<R>(columns.size(), [=](Index j, Index count) SOAG_LAMBDA {
+          store(upper[i] + columns.begin + j, load(sums + t + j, count), count);
+        });
+      });
+    });
+  }
+
+  void read_projection(Index worker, int which, Rows<R> weight, Index filters) const {
+    const Index channels = channels_;
+    const Rows<R> product = tiles_[worker], notes = product.at(channels, 0);
+    for (Index i = 0; i < channels; i += kTriangleRows) {
+      multiply(least(kTriangleRows, channels - i), filters, channels - i, as_is(upper_[0]).at(i, i), weight.at(i, 0),
+               product.at(i, 0), false);
+    }
+    const R* variances = variances_[0][batch_];
+    R* norms = norms_[worker][which];
+    with_vectors<R>(filters, [&](auto vectors) SOAG_LAMBDA {
+      Vec<R> apart[vectors] = {}, half[vectors] = {};
+      for (Index c = 0; c < channels; ++c) {
+        Vec<R> norm{};
+        SOAG_UNROLL for (int v = 0; v < vectors.value; ++v) {
+          const Vec<R> value = load(weight[c] + v * kLanes<R>), square = value * value;
+          norm += square, apart[v] += square * variances[c], half[v] += value * load(product[c] + v * kLanes<R>);
+        }
+        norms[c] += sum_lanes<R>(norm);
+      }
+      SOAG_UNROLL for (int v = 0; v < vectors.value; ++v) {
+        store(notes[kApart + which] + v * kLanes<R>, apart[v]);
+        store(notes[kTrue + which] + v * kLanes<R>, 2 * half[v] - 16 * kEpsilon * apart[v]);  // Less any rounding.
+      }
+    });
+    for (int row = which; row < kSame; row += 2) {
+      for (Index n = 0; n < filters; ++n) notes[row][n] = root(notes[row][n]);
+    }
+  }
+
+  Index workers_, batch_, channels_;
+  Limits limits_;
+  Scratch<R> variances_, upper_, tiles_;
+  Scratch<R> norms_, totals_;  // Each worker's sums: over its filters of A² and B², and of each sample's |z|.
+};
+
+}  // namespace
+}  // namespace soag
