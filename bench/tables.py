@@ -105,5 +105,5 @@ def setup(results: Results) -> str:
 
 
 def report(results: Results, names: Sequence[str]) -> str:
-    texts = {name: suite_tables(name, results.suites[name]) for name in names}
+    texts = {name: suite_tables(name, [row for row in results.suites[name] if row.cells]) for name in names}
     return "\n\n".join([setup(results), LEGEND, *(f"## {name}\n\n{text}" for name, text in texts.items() if text)])
