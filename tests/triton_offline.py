@@ -1,6 +1,6 @@
 """Compile what the Triton passes launch, for a GPU that is not there, and print a JSON line about each kernel.
 
-    python tests/triton_offline.py 90 [cover | sizes | all]
+    python tests/triton_offline.py 90 [quick | cover | all]
 
 The real launchers run on meta tensors, and Triton specialises and compiles as it would for a card. Only the last step,
 loading and starting the binary, is replaced. The process must not have `TRITON_INTERPRET` set.
@@ -18,13 +18,16 @@ from typing import NamedTuple
 
 import torch
 import triton
-from soag_kernels.backend import Weights
 from triton.backends.compiler import GPUTarget
 from triton.compiler import CompiledKernel
 
-from soag_kernels import triton_backend as passes
+from soag_kernels.backends import triton as backend
+from soag_kernels.backends.protocol import Problem
+from soag_kernels.backends.triton import launch
+from soag_kernels.operands import Gate, Image, Rule, Running, Weights
 
 F32, BF16, F16 = torch.float32, torch.bfloat16, torch.float16
+BOTH = ("moments", "streamed")
 
 
 class Case(NamedTuple):
@@ -33,77 +36,89 @@ class Case(NamedTuple):
     channels_last: bool
     pixels: int = 1024
     width: int = 512
-    batch: int = 256
-    extras: bool = True  # Biases, and the scale's gradient.
-    tf32: bool = False
+    batch: int = 128
+    norm: str | None = "batch"  # None is the pool alone, with no biases.
+    activation: str = "relu"
+    masked: bool = False
+    rounding: str = "none"
     weight_dtype: torch.dtype = F32
-    forms: tuple[str, ...] = ("moments", "streamed", "scale")
+    forms: tuple[str, ...] = BOTH
 
     @property
     def aligned(self):
         return self.channels % 16 == self.width % 16 == self.pixels % 16 == 0
 
 
+# Every kernel: whole samples, split ones under a long mask, and sizes of 1, which Triton makes constants.
+QUICK = [
+    Case(16, BF16, True, forms=("moments",)),
+    Case(16, BF16, False, 4096, batch=2, norm="layer", activation="silu", masked=True, forms=("moments",)),
+    Case(16, F32, True, masked=True, rounding="tf32", forms=("streamed",)),
+]
+ONES = Case(1, F16, False, pixels=1, width=1, batch=1, norm="running", masked=True, weight_dtype=F16)
+
 # Every tile of the table, with each type and layout on both the narrow and the wide code paths.
 COVER = [
-    Case(16, BF16, True),
-    Case(32, BF16, False),
-    Case(64, F16, True),
-    Case(2048, BF16, True),
+    *QUICK,
+    ONES,
+    ONES._replace(norm=None, masked=False),
+    Case(16, BF16, True, forms=("streamed",)),
+    Case(32, BF16, False, pixels=256, masked=True),
+    Case(64, F16, True, pixels=64),
     Case(16, F32, False),
-    Case(32, F32, True),
-    Case(64, F32, False),
-    Case(2048, F32, True),
+    Case(32, F32, True, pixels=256),
+    Case(64, F32, False, pixels=64, masked=True),
+    *[Case(size, dtype, True, 4096, forms=("moments",)) for size in (8, 16, 32, 64) for dtype in (BF16, F32)],
+    Case(64, BF16, True, norm=None, forms=("streamed",)),
+    Case(256, BF16, True, masked=True),
+    Case(2048, F32, True, norm="none"),
     Case(2048, F16, False, pixels=49),
-    Case(100, F32, False, pixels=196),
-    Case(2048, F32, False, tf32=True, forms=("streamed",)),
-    Case(32, BF16, True, forms=("scale",)),
-    Case(16, BF16, True, batch=128, forms=("scale",)),
-    Case(16, F32, True, batch=128, forms=("scale",)),
-    Case(64, BF16, True, pixels=64, batch=128, forms=("streamed",)),
-    Case(1, F16, False, pixels=1, width=1, batch=1, extras=False, weight_dtype=F16),
+    Case(100, F32, False, pixels=196, masked=True),
+    Case(2048, F32, False, rounding="tf32", forms=("streamed",)),
 ]
-
 
 # One layer meets 50 image sizes, and a short last batch.
-SIZES = [
-    Case(16, BF16, True, pixels=side * side, batch=batch) for side, batch in itertools.product(range(7, 57), (256, 3))
-]
+SIZES = [Case(16, BF16, True, side * side, batch=batch) for side, batch in itertools.product(range(7, 57), (256, 3))]
 
 
 def every_case():
-    """Every tile in every type and layout, and odd sizes."""
+    """Every tile in every type and layout, with and without a mask, and odd sizes."""
     yield from COVER
-    sizes = [(16, 1024), (32, 1024), (64, 1024), (256, 1024), (2048, 49), (24, 49), (100, 196)]
-    for (channels, pixels), dtype, channels_last in itertools.product(sizes, (F32, BF16, F16), (False, True)):
-        yield Case(channels, dtype, channels_last, pixels, weight_dtype=BF16 if dtype == BF16 else F32)
+    sizes = [(16, 1024), (32, 256), (64, 64), (64, 1024), (256, 1024), (2048, 49), (24, 49), (100, 196)]
+    for (channels, pixels), dtype, last, masked in itertools.product(sizes, (F32, BF16, F16), *[(False, True)] * 2):
+        case = Case(channels, dtype, last, pixels, masked=masked, weight_dtype=BF16 if dtype == BF16 else F32)
+        yield case
         if channels <= 64:
-            yield Case(channels, dtype, channels_last, pixels, batch=1, forms=("streamed",))
+            yield case._replace(batch=2, forms=("streamed",))
         if dtype == F32:
-            yield Case(channels, dtype, channels_last, pixels, tf32=True, forms=("streamed",))
-    yield Case(16, BF16, False, pixels=2**32, batch=1)
+            yield case._replace(rounding="tf32", forms=("streamed",))
+    yield Case(16, BF16, False, pixels=2**32, batch=2, masked=True)
 
 
-def run_passes(case):
+def steps(case):
+    """For each form, a function that runs it forward and backward, on tensors that have no values."""
     empty = partial(torch.empty, device="meta")
-    layout = torch.channels_last if case.channels_last else torch.contiguous_format
-    x = empty(case.batch, case.channels, case.pixels, 1, dtype=case.dtype, memory_format=layout)
-    weight, bias = empty(case.width, case.channels, dtype=case.weight_dtype), empty(case.width, dtype=case.weight_dtype)
-    weights = Weights(weight, weight, *[bias if case.extras else None] * 2)
-    gate, dz = empty(case.batch, case.channels), empty(case.batch, case.width)
-    from_scale = (x, gate) if case.extras else (None, None)
-    if "moments" in case.forms:
-        stats = passes.moments(x)
-        passes.contract(stats, weights)
-        dstats, _ = passes.contract_backward(stats, weights, dz, True, True)
-        passes.moments_backward(x, stats, dstats, *from_scale)
-    if "streamed" in case.forms:
-        with torch.backends.cudnn.flags(enabled=True, allow_tf32=case.tf32):
-            _, kept = passes.stream(x, weights, True)
-            passes.stream_backward(x, kept, weights, dz, *from_scale, True, True)
-    if "scale" in case.forms:
-        passes.scale(x, gate)
-        passes.scale_backward(x, x, gate)
+    batch, channels, width, hidden = case.batch, case.channels, case.width, max(case.width // 2, 1)
+    x = empty(batch * channels * case.pixels, dtype=case.dtype)
+    mask = empty(batch, case.pixels, dtype=torch.bool) if case.masked else None
+    parameter = partial(empty, dtype=case.weight_dtype)
+    weights = Weights(*[parameter(width, channels)] * 2, *[parameter(width) if case.norm else None] * 2)
+    affine = [None if case.norm == "none" else parameter(width)] * 2
+    gate = Gate(*affine, parameter(hidden, width), parameter(hidden), parameter(channels, hidden), parameter(channels))
+    running = Running(*affine, empty((), dtype=torch.int64)) if case.norm in ("batch", "running") else Running()
+    rule = case.norm and Rule(case.norm, 1e-5, case.activation, 1, 2)
+
+    def step(passes):
+        if rule:
+            _, saved = passes.layer(x, mask, weights, gate, running, 0.1, True)
+            passes.layer_backward(x, mask, weights, gate, running, saved, x, True, True, True)
+        else:
+            z, saved = passes.pool(x, mask, weights, True)
+            passes.pool_backward(x, mask, weights, saved, z, True, True)
+
+    image = Image(batch, channels, case.pixels, case.channels_last, case.masked)
+    for form in case.forms:
+        yield partial(step, backend.plan(Problem(image, width, x.dtype, x.device, case.rounding, form, rule, hidden)))
 
 
 def pretend_to_have(arch):
@@ -162,35 +177,39 @@ def describe(kernel):
     }
 
 
+def plain(arguments):
+    return [each.data_ptr() if isinstance(each, torch.Tensor) else each for each in arguments]
+
+
 def report(launches, cases):
-    seen = set()
+    seen, tiles, dispatch = set(), [], launch.dispatch
+    launch.dispatch = lambda planned, arguments: tiles.append(planned.tile) or dispatch(planned, arguments)
     for case in cases:
-        run_passes(case)
-        first = launches.copy()
-        run_passes(case)  # This time the launcher skips Triton's dispatch.
-        for (kernel, grid, arguments), again in zip(first, launches[len(first) :], strict=True):
-            if kernel.hash in seen:
-                continue
-            seen.add(kernel.hash)
-            named = dict(zip(kernel.src.fn.arg_names, arguments, strict=True))
-            blocks = [named.get(f"BLOCK_{axis}", 0) for axis in "CPN"]
-            yield describe(kernel) | {
-                "name": kernel.name.removeprefix("_").removesuffix("_kernel"),
-                "case": str(case),
-                "aligned": case.aligned,
-                "tf32": named.get("TF32", False),
-                "itemsize": arguments[0].itemsize,
-                "tile": [*blocks, kernel.metadata.num_warps, kernel.metadata.num_stages],
-                "repeats": again[0] is kernel and repr(again[1:]) == repr((grid, arguments)),
-            }
-        launches.clear()
+        for step in steps(case):
+            step()
+            step()  # This time the chains skip Triton's dispatcher.
+            first, second = launches[: len(tiles)], launches[len(tiles) :]
+            for tile, (kernel, grid, arguments), again in zip(tiles, first, second, strict=True):
+                if (kernel.hash, tile) in seen:
+                    continue
+                seen.add((kernel.hash, tile))
+                yield describe(kernel) | {
+                    "name": kernel.name.removeprefix("_").removesuffix("_kernel"),
+                    "case": str(case),
+                    "aligned": case.aligned,
+                    "tf32": case.rounding != "none" and kernel.name.startswith("_stream"),
+                    "entry": tile.entry,
+                    "repeats": again[:2] == (kernel, grid) and list(again[2]) == plain(arguments),
+                }
+            launches.clear()
+            tiles.clear()
 
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("arch", type=int, help="compute capability, as in 90")
-    suites = {"cover": COVER, "sizes": SIZES, "all": every_case()}
-    parser.add_argument("suite", nargs="?", choices=suites, default="cover")
+    suites = {"quick": QUICK, "cover": COVER, "all": every_case()}
+    parser.add_argument("suite", nargs="?", choices=suites, default="quick")
     options = parser.parse_args()
     for facts in report(pretend_to_have(options.arch), suites[options.suite]):
         print(json.dumps(facts), flush=True)

@@ -53,6 +53,13 @@ def load_matrix(
 
 
 @triton.jit
+def store_matrix(
+    pointer: tl.tensor, tile: tl.tensor, row: tl.tensor, column: tl.tensor, rows: tl.tensor, columns: tl.tensor
+) -> None:
+    tl.store(pointer + (row.to(tl.int64) * columns + column), tile, mask=(row < rows) & (column < columns))
+
+
+@triton.jit
 def load_weight(
     pointer: tl.tensor, n: tl.tensor, channel: tl.tensor, width: tl.tensor, CHANNELS: tl.constexpr, TYPE: tl.constexpr
 ) -> tl.tensor:
@@ -72,20 +79,24 @@ def load_bias(pointer: tl.tensor, index: tl.tensor, width: tl.tensor, PRECISE: t
 def store_dx(
     dx_ptr: tl.tensor,
     dy_ptr: tl.tensor,
-    gate_ptr: tl.tensor,
+    factor_ptr: tl.tensor,
     dx: tl.tensor,
     offsets: tl.tensor,
-    mask: tl.tensor,
+    inside: tl.tensor,
+    real: tl.tensor,
     sample: tl.tensor,
     channel: tl.tensor,
     CHANNELS: tl.constexpr,
     PIXEL_AXIS: tl.constexpr,
 ) -> None:
-    """Store the pool's `dx`, plus the scale's `dy * (1 + gate)` if there is one."""
+    """Store the pool's `dx`, plus any `dy * factor`. Given `real`, other pixels get just `dy`, or 0."""
+    dy = tl.zeros(dx.shape, dx.dtype)
     if dy_ptr is not None:
-        gate = load_vector(gate_ptr + sample * CHANNELS, channel, CHANNELS)
-        dx += tl.load(dy_ptr + offsets, mask=mask, other=0.0).to(dx.dtype) * tl.expand_dims(1 + gate, PIXEL_AXIS)
-    tl.store(dx_ptr + offsets, dx, mask=mask)
+        dy = tl.load(dy_ptr + offsets, mask=inside, other=0.0).to(dx.dtype)
+        dx += dy * tl.expand_dims(load_vector(factor_ptr + sample * CHANNELS, channel, CHANNELS), PIXEL_AXIS)
+    if real is not None:
+        dx = tl.where(real, dx, dy)
+    tl.store(dx_ptr + offsets, dx, mask=inside)
 
 
 @triton.jit
@@ -96,8 +107,9 @@ def _round_to_tf32(x: tl.tensor) -> tl.tensor:
 @triton.jit
 def dot(a: tl.tensor, b: tl.tensor, total: tl.tensor, TF32: tl.constexpr) -> tl.tensor:
     """`total + a @ b` on tensor cores. fp32 operands keep fp32 accuracy, unless `TF32`."""
-    if INTERPRETED:  # Its bf16 dot multiplies raw bits.
-        total = tl.dot(a.to(total.dtype), b.to(total.dtype), total, input_precision="ieee", out_dtype=total.dtype)
+    if INTERPRETED:  # Its bf16 dot multiplies raw bits. It ignores the precision, which a test emulates.
+        PRECISION: tl.constexpr = "tf32" if TF32 else "tf32x3"
+        total = tl.dot(a.to(total.dtype), b.to(total.dtype), total, input_precision=PRECISION, out_dtype=total.dtype)
     elif a.dtype != tl.float32:
         total = tl.dot(a, b, total, input_precision="ieee")
     elif TF32:  # Left alone, tensor cores truncate, and the bias survives the pool.
@@ -114,6 +126,12 @@ def add_row_sums(a: tl.tensor, sums: tl.tensor, TF32: tl.constexpr) -> tl.tensor
     It is a dot because a pipelined tile that feeds both `tl.sum` and a dot has raced (triton-lang/triton 6691).
     """
     return dot(a, tl.full((a.shape[1], 16), 1, sums.dtype).to(a.dtype), sums, TF32)
+
+
+@triton.jit
+def row_sums(sums: tl.tensor) -> tl.tensor:
+    """One column of what `add_row_sums` gave, NaN included."""
+    return tl.sum(tl.where(tl.arange(0, 16)[None, :] == 0, sums, 0.0), 1)
 
 
 @triton.jit
