@@ -9,6 +9,8 @@ from torch import nn
 
 pytest.importorskip("triton")
 
+import triton_interpreter  # noqa: F401
+
 from soag_kernels import FusedSoAG, explain, use_backend
 from soag_kernels.backends.triton import WholeLayer, tiles
 from soag_kernels.engine import passes, route

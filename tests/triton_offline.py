@@ -22,9 +22,8 @@ from triton.backends.compiler import GPUTarget
 from triton.compiler import CompiledKernel
 
 from soag_kernels.backends import triton as backend
-from soag_kernels.backends.protocol import Problem
 from soag_kernels.backends.triton import launch
-from soag_kernels.operands import Gate, Image, Rule, Running, Weights
+from soag_kernels.operands import Gate, Image, Problem, Rule, Running, Weights
 
 F32, BF16, F16 = torch.float32, torch.bfloat16, torch.float16
 BOTH = ("moments", "streamed")

@@ -4,7 +4,8 @@ import math
 
 import torch
 
-from ..protocol import Passes, Problem
+from ...operands import Problem
+from ..protocol import Passes
 from .blocks import INTERPRETED as _INTERPRETED
 from .launch import build_failure
 from .passes import Kernels, WholeLayer, saved_spec

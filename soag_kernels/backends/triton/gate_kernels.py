@@ -8,8 +8,7 @@ The forward pass keeps `unit` and `rstd` from the norm, `before`, which is the a
 import triton
 import triton.language as tl
 
-from ...operands import precise
-from ..protocol import Problem
+from ...operands import Problem, precise
 from . import tiles
 from .blocks import add_row_sums, divide, dot, load_matrix, load_vector, row_sums, store_matrix
 from .launch import Buffer, Chain, Workspace

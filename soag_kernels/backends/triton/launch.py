@@ -13,8 +13,7 @@ import triton.language as tl
 from torch import Tensor
 from triton.knobs import compilation, runtime
 
-from ...operands import precise
-from ..protocol import Problem
+from ...operands import Problem, precise
 from .tiles import Tile, cdiv, multiprocessors
 
 ALIGNMENT = 16  # Bytes. Triton compiles one kernel for pointers that are multiples of this, and one for the rest.

@@ -4,8 +4,7 @@ import torch
 import triton
 import triton.language as tl
 
-from ...operands import precise
-from ..protocol import Problem
+from ...operands import Problem, precise
 from . import tiles
 from .blocks import add_row_sums, divide, dot, fp16_unit, load_matrix, locate, row_sums, span_of, store_dx
 from .contract_kernels import contract, load_mean, plan_contract, plan_contract_backward, store_symmetric

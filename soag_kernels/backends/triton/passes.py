@@ -7,8 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ...operands import Gate, Rule, Running, Weights, empty_like, precise
-from ..protocol import Passes, Problem
+from ...operands import Gate, Problem, Rule, Running, Weights, empty_like, precise
+from ..protocol import Passes
 from . import gate_kernels, moments_kernels, stream_kernels, tiles
 from .launch import MOMENTUM, Buffer, Chain, Workspace
 from .masks import plan_census

@@ -11,8 +11,7 @@ import torch
 import triton
 import triton.language as tl
 
-from ...operands import precise
-from ..protocol import Problem
+from ...operands import Problem, precise
 from . import tiles
 from .blocks import (
     add_row_sums,
