@@ -36,11 +36,10 @@ def main(argv: Sequence[str] | None = None) -> int:
         parser.error("--quick has its own rows, and takes no suite")
     if options.device == "cuda" and not torch.cuda.is_available():
         parser.error("--device is cuda, but PyTorch finds no GPU")
-    setting = Setting(torch.device(options.device), options.rehearse)
-    if options.device == "cpu" and any(name in gpu_suites for name in options.suites):
-        if not options.rehearse:
-            parser.error("the gpu- suites need a GPU, or --rehearse to run in Triton's interpreter")
-        setting, os.environ["TRITON_INTERPRET"] = setting._replace(interpreted=True), "1"
+    interpreted = options.device == "cpu" and any(name in gpu_suites for name in options.suites)
+    if interpreted and not (options.rehearse and os.environ.get("TRITON_INTERPRET") == "1"):
+        parser.error("the gpu- suites need a GPU. Without one, run python -m bench.gpu --rehearse")
+    setting = Setting(torch.device(options.device), options.rehearse, interpreted)
     chosen = {"paper": every["paper"][:3]} if options.quick else {name: every[name] for name in options.suites or names}
     cases = [(name, place, case) for name in chosen for place, case in enumerate(chosen[name])]
     if not (cases := [each for each in cases if options.match.replace("x", "×") in each[2].name.replace("x", "×")]):

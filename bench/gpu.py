@@ -13,6 +13,7 @@ import tempfile
 import time
 from collections.abc import Sequence
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
 
 import torch
@@ -60,24 +61,25 @@ def main(argv: Sequence[str] | None = None) -> int:
     deadline = time.monotonic() + 60 * options.minutes
     bench = ["-m", "bench", *(["--device=cpu", "--rehearse"] if options.rehearse else ["--device=cuda"])]
     bench += [f"--output={options.output.resolve()}"] if options.output else []
-    outcomes = {}
+    # Triton reads this when it is imported, which a stage does before it reads its options.
+    stage, outcomes = partial(run, TRITON_INTERPRET=str(int(options.rehearse))), {}
     if "tests" in options.stages:
         room = 1 if options.rehearse else torch.cuda.get_device_properties(0).total_memory // WORKER_BYTES
         workers = options.workers or min(room, (os.cpu_count() or 1) // 2)
         pytest = ["-m", "pytest", "-m", "gpu", "-q", "--tb=short", "--continue-on-collection-errors"]
         pytest += [f"-n{workers}"] * (workers > 1 and importlib.util.find_spec("xdist") is not None)
         share = TESTS_SHARE if "benchmark" in options.stages else 1
-        outcomes["tests"] = run([*pytest, *options.pytest], share * (deadline - time.monotonic()))
+        outcomes["tests"] = stage([*pytest, *options.pytest], share * (deadline - time.monotonic()))
     if "first-call" in options.stages:
         with tempfile.TemporaryDirectory() as cache:
             seconds = min(FIRST_CALL_SECONDS, deadline - time.monotonic())
-            outcomes["first call"] = run([*bench, first_call], seconds, TRITON_CACHE_DIR=cache)
+            outcomes["first call"] = stage([*bench, first_call], seconds, TRITON_CACHE_DIR=cache)
     if "benchmark" in options.stages:
-        outcomes["benchmark"] = run([*bench, *options.suites], deadline - time.monotonic())
+        outcomes["benchmark"] = stage([*bench, *options.suites], deadline - time.monotonic())
 
     found = set(outcomes.values())
     verdict = "FAILED" if "failed" in found else "INCOMPLETE" if "out of time" in found else "PASSED"
-    summary = "; ".join(f"{stage}: {outcome}" for stage, outcome in outcomes.items())
+    summary = "; ".join(f"{name}: {outcome}" for name, outcome in outcomes.items())
     print(f"\n{'Rehearsal ' * options.rehearse}{verdict}. {summary}")
     return int(verdict != "PASSED")
 

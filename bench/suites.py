@@ -12,6 +12,7 @@ from soag_kernels.measure import PAPER_STAGES
 RESNET50_STAGES = ((256, 56, 56), (512, 28, 28), (1024, 14, 14), (2048, 7, 7))
 PLAIN, FORMS = ("eager", "compiled"), ("moments", "streamed")
 COMPILED = ("compiled", "algebra", "fused_compiled")
+WHOLE = ("base", "eager", "fused")  # The rivals for a whole network.
 GRAPH = "+graph"  # After a rival's name: replayed from a CUDA graph.
 PASSES = {"copy": 2, "pool": 1, "scale": 2, "scale_backward": 2, "pool_backward": 3}  # Reads and writes the size of x.
 LABELS = {
@@ -163,17 +164,16 @@ def cifar(subject: str, rivals: tuple[str, ...], **options: Any) -> Case:
 
 def networks() -> Iterator[Case]:
     """The differences are a few percent, so there are many rounds."""
-    whole = ("base", "eager", "fused")
-    yield cifar("resnet20", (*whole, "fused_compiled"), rounds=41, memory=True)
+    yield cifar("resnet20", (*WHOLE, "fused_compiled"), rounds=41, memory=True)
     yield cifar("resnet20", ("base", "fused"), channels_last=True, rounds=41)
-    yield cifar("resnet20 with the head", whole, rounds=21, memory=True)
-    yield Case((8, 3, 224, 224), whole, kind="network", subject="resnet50 with insert", rounds=11, memory=True)
+    yield cifar("resnet20 with the head", WHOLE, rounds=21, memory=True)
+    yield Case((8, 3, 224, 224), WHOLE, kind="network", subject="resnet50 with insert", rounds=11, memory=True)
 
 
 def gpu_suites() -> dict[str, list[Case]]:
     """In order of worth, as a time limit may cut off the last."""
     usual: dict[str, Any] = {"precision": "autocast", "channels_last": True}
-    case, whole = partial(Case, **usual), ("base", "eager", "fused")
+    case: Any = partial(Case, **usual)
     rivals: tuple[str, ...] = (*PLAIN, "algebra", "fused", "streamed")
     rivals += graphed(*rivals, "moments", "se")
     stages, late = (list(product((False, True), each)) for each in (PAPER_STAGES, RESNET50_STAGES))
@@ -183,7 +183,7 @@ def gpu_suites() -> dict[str, list[Case]]:
         "gpu-paper": [case((128, *stage), rivals, batch_norm=on) for on, stage in stages],
         # The card finishes so small a batch before the next call arrives, so this is the host's time.
         "gpu-host": [case((4, *stage), ("se", "fused"), batch_norm=on) for on, stage in stages],
-        "gpu-step": [cifar("resnet20", whole + graphed(*whole), rounds=15, memory=True, **usual)],
+        "gpu-step": [cifar("resnet20", WHOLE + graphed(*WHOLE), rounds=15, memory=True, **usual)],
         # 256 MiB each, which is twice the largest L2 cache. The width is small, so that reading `x` is what counts.
         "gpu-passes": [case((2**15 // n, n, 64, 64), graphed(*PASSES), 16, "passes") for n in (16, 32, 64)],
         "gpu-resnet50": [case((64, *stage), graphed(*PLAIN, "fused"), batch_norm=on) for on, stage in late],

@@ -29,7 +29,7 @@ def table(title: str, rows: Sequence[Row], columns: dict[str, Column]) -> str:
     filled = [[name, *(cell(row, show) for row in rows)] for name, show in columns.items()]
     if not (filled := [column for column in filled if set(column[1:]) - {MISSING}]):
         return ""
-    padded = []
+    padded: list[list[str]] = []
     for column in ([title, *(row.case.name for row in rows)], *filled):
         width = max(3, *map(len, column))
         head, *body = (text.rjust(width) if padded else text.ljust(width) for text in column)
@@ -79,7 +79,7 @@ def share_of_copy(name: str, row: Row) -> str:
 
 def suite_tables(name: str, rows: Sequence[Row]) -> str:
     rivals = list(dict.fromkeys(rival for row in rows for rival in row.cells))
-    parts = {
+    parts: dict[str, dict[str, Column]] = {
         "Time": times(*(rival for rival in rivals if not rival.endswith(GRAPH))),
         "Ratios": comparisons() | {"Plan over the better form": lambda row: f"{plan_loss(row):.2f}×"},
         "Time with CUDA graphs": times(*(rival for rival in rivals if rival.endswith(GRAPH))),

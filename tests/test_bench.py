@@ -235,7 +235,6 @@ def test_gpu_command_goes_on_after_a_failed_stage_and_says_so(monkeypatch, capsy
     monkeypatch.setattr(gpu, "run", run)
     assert gpu.main(["--rehearse", "--suites", "gpu-host"]) == 1
     assert "FAILED. tests: failed; first call: passed; benchmark: passed" in capsys.readouterr().out
-    assert [(command[-1], list(variables)) for command, variables in commands[1:]] == [
-        ("gpu-first-call", ["TRITON_CACHE_DIR"]),
-        ("gpu-host", []),
-    ]
+    assert [command[-1] for command, _ in commands[1:]] == ["gpu-first-call", "gpu-host"]
+    assert ["TRITON_CACHE_DIR" in variables for _, variables in commands] == [False, True, False]
+    assert all(variables["TRITON_INTERPRET"] == "1" for _, variables in commands)
