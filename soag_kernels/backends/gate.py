@@ -17,7 +17,10 @@ def shaped_like(grads: Tensors, parameters: Tensors) -> Tensors:
     """Gradients with their parameters' types, shapes and strides, and None where there is no parameter."""
 
     def fitted(grad: Tensor, parameter: Tensor) -> Tensor:
-        return grad.to(parameter.dtype).contiguous().as_strided(parameter.shape, parameter.stride())
+        if grad.dtype != parameter.dtype:
+            grad = grad.to(parameter.dtype)
+        strides = parameter.stride()
+        return grad if grad.stride() == strides else grad.contiguous().as_strided(parameter.shape, strides)
 
     return grads._make([None if p is None else fitted(g, p) for g, p in zip(grads, parameters, strict=True)])
 
@@ -46,24 +49,27 @@ def forward(rule: Rule, z: Tensor, gate: Gate, running: Running, momentum: float
     before = F.linear(normed, gate.weight1, gate.bias1)
     hidden = before.relu() if rule.activation == "relu" else F.silu(before)
     sigmoid = F.linear(hidden, gate.weight2, gate.bias2).sigmoid()
-    return torch.add(rule.low, sigmoid, alpha=rule.high - rule.low), (normed, before, sigmoid, *for_norm)
+    factor = torch.add(rule.low, sigmoid, alpha=rule.high - rule.low)
+    return factor, (normed, before, sigmoid, *for_norm)
 
 
 def backward(
     rule: Rule, parameters: Gate, running: Running, kept: tuple[Tensor, ...], dfactor: Tensor, need_gate: bool
 ) -> tuple[Tensor, Gate | None]:
     gate, (normed, before, sigmoid, *for_norm) = cast(parameters, dfactor.dtype), kept
-    dlogits = aten.sigmoid_backward(dfactor * (rule.high - rule.low), sigmoid)
+    dlogits = aten.sigmoid_backward.default(dfactor * (rule.high - rule.low), sigmoid)
     dhidden, relu = dlogits @ gate.weight2, rule.activation == "relu"
-    dbefore = aten.threshold_backward(dhidden, before, 0) if relu else aten.silu_backward(dhidden, before)
+    dbefore = (
+        aten.threshold_backward.default(dhidden, before, 0) if relu else aten.silu_backward.default(dhidden, before)
+    )
     dz, dnorm = dbefore @ gate.weight1, [None, None]
     wanted = [True, need_gate and gate.norm_weight is not None, need_gate and gate.norm_bias is not None]
     if rule.norm == "layer":
         z, *statistics = for_norm
-        dz, *dnorm = aten.native_layer_norm_backward(dz, z, z.shape[1:], *statistics, *gate[:2], wanted)
+        dz, *dnorm = aten.native_layer_norm_backward.default(dz, z, z.shape[1:], *statistics, *gate[:2], wanted)
     elif rule.norm != "none":
         (z, *statistics), stored = for_norm, cast(running, dz.dtype)[:2]
-        dz, *dnorm = aten.native_batch_norm_backward(
+        dz, *dnorm = aten.native_batch_norm_backward.default(
             dz, z, gate.norm_weight, *stored, *statistics, rule.norm == "batch", rule.eps, wanted
         )
     if not need_gate:

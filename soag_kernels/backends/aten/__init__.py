@@ -19,7 +19,7 @@ def saved_spec(problem: Problem) -> tuple[tuple[int, ...], torch.dtype]:
     batch, channels, pixels, *_ = problem.image
     if problem.form == "moments":
         return (batch, channels + 1, channels), statistics_type(problem)
-    return (batch, 2 * problem.width * pixels), problem.product_type
+    return (2, batch, pixels, problem.width), problem.product_type
 
 
 def plan(problem: Problem) -> protocol.Passes:

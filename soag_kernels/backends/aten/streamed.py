@@ -1,92 +1,126 @@
-"""The streamed form in torch's operators. Its convolutions are the reference's own, in type and precision.
+"""The streamed form in torch's operators. It keeps both projections, whose products have the reference's precision."""
 
-It keeps both projections, [U V]. In backward, [U V] ⊙ dz is the gradient of [V U], so it meets the weights in the
-other order, and the halves never change places.
-"""
+from collections.abc import Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from ...operands import Weights
-from ..algebra import counts
+from ...operands import Gate, Problem, Running, Weights
+from ...torch_internals import products_round
 from ..gate import cast, shaped_like
-from ..protocol import Passes, Problem
+from ..protocol import Passes
+
+GEOMETRY = (1, 1), (0, 0), (1, 1), False, (0, 0), 1  # Stride, padding, dilation, transposed, output padding, groups.
+# fp32 products of this many pixels are convolutions: oneDNN runs them twice as fast as MKL on Zen 5, and cuDNN may
+# use TF32. Fewer do not repay a copy of the weights.
+LEAST_ROWS = 100
+
+
+def as_image(rows: Tensor) -> Tensor:
+    """Contiguous rows as one channels-last image."""
+    count, size = rows.shape
+    return rows.as_strided((1, size, 1, count), (count * size, 1, count * size, size))
 
 
 class Streamed(Passes):
     def __init__(self, problem: Problem) -> None:
         super().__init__(problem)
-        batch, channels, pixels, channels_last, _ = problem.image
+        self.batch, self.channels, self.pixels, *_ = problem.image
         self.dtype = problem.product_type
-        self.layout = torch.channels_last if channels_last else torch.contiguous_format
-        self.joins_weights = batch * pixels >= channels  # Joining the weights or the results costs a copy of them.
 
-    def as_image(self, x: Tensor, mask: Tensor | None) -> Tensor:
-        """[batch, channels, 1, pixels], with zeros at masked pixels."""
-        image = self.as_rows(x).mT[:, None].movedim(3, 1).to(self.dtype)
-        return image if mask is None else image.where(mask.view(len(x), 1, 1, -1), 0)
+    def convolves(self) -> bool:
+        many = self.batch * self.pixels >= LEAST_ROWS
+        return self.dtype == torch.float32 and (many or products_round(self.problem.device))
 
-    def filters(self, first: Tensor, second: Tensor) -> list[Tensor]:
-        both = [weight.to(self.dtype).view(*weight.shape[:2], 1, 1) for weight in (first, second)]
-        return [torch.cat(both)] if self.joins_weights else both
+    def project(self, rows: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+        """[batch, pixels, width]."""
+        if not self.convolves():
+            return F.linear(rows, weight.flatten(1), bias).view(self.batch, self.pixels, -1)
+        image = torch.convolution(as_image(rows), weight.view(-1, self.channels, 1, 1), bias, *GEOMETRY)
+        return image.flatten(2).mT.reshape(self.batch, self.pixels, -1).contiguous()
+
+    def project_backward(self, rows: Tensor, weight: Tensor, upstream: Tensor, needs: Sequence[bool]) -> Sequence[Any]:
+        """The gradients of `rows`, as [batch, pixels, channels], and of the weight and the bias."""
+        if not self.convolves():
+            drows, upstream = upstream @ weight.flatten(1) if needs[0] else None, upstream.flatten(0, 1)
+            return drows, *((upstream.T @ rows, upstream.sum(0)) if needs[1] else ())
+        operands = as_image(upstream.flatten(0, 1)), as_image(rows), weight.view(-1, self.channels, 1, 1)
+        wanted = needs[0], needs[1], needs[1]
+        dimage, *grads = torch.ops.aten.convolution_backward.default(*operands, weight.shape[:1], *GEOMETRY, wanted)
+        return dimage.flatten(2).mT.reshape(self.batch, self.pixels, -1) if needs[0] else None, *grads
+
+    def input(self, x: Tensor, mask: Tensor | None) -> Tensor:
+        """[batch × pixels, channels], with zeros at masked pixels."""
+        rows = self.as_rows(x).mT.to(self.dtype, memory_format=torch.contiguous_format).contiguous().flatten(0, 1)
+        return rows if mask is None else rows.where(mask.view(-1, 1), 0)
+
+    def mean_share(self, total: Tensor, mask: Tensor | None) -> Tensor:
+        """`total`, [batch, width], over each sample's number of real pixels, or 0 where it has none."""
+        if mask is None:
+            return total / self.pixels
+        count = mask.flatten(1).sum(1, keepdim=True)
+        return (total / count).where(count > 0, 0)
+
+    def projections(self, x: Tensor, mask: Tensor | None, weights: Weights) -> tuple[Tensor, Tensor, Tensor]:
+        """`z`, `U` and `V`."""
+        rows, weights = self.input(x, mask), cast(weights, self.dtype)
+        u, v = self.project(rows, *weights[::2]), self.project(rows, *weights[1::2])
+        for each in (u, v) if mask is not None else ():
+            each.masked_fill_(~mask.view(self.batch, -1, 1), 0)  # type: ignore[union-attr]
+        products = (u.float() if self.dtype == torch.float16 else u) * v  # fp16 has too little range.
+        return self.mean_share(products.sum(1).to(self.precise), mask), u, v
 
     def pool(self, x: Tensor, mask: Tensor | None, weights: Weights, keep: bool) -> tuple[Tensor, Tensor | None]:
-        image, (weight_a, weight_b, *given) = self.as_image(x, mask), cast(weights, self.dtype)
-        biases = [image.new_zeros(self.problem.width) if bias is None else bias for bias in given]
-        if self.joins_weights:
-            both = F.conv2d(image, self.filters(weight_a, weight_b)[0], torch.cat(biases))
-        else:
-            pairs = zip(self.filters(weight_a, weight_b), biases, strict=True)
-            both = torch.cat([F.conv2d(image, *pair) for pair in pairs], 1)
-        both = both.contiguous(memory_format=self.layout)
-        rows, mask = both[:, :, 0], None if mask is None else mask.view(len(x), 1, -1)
-        if mask is not None:
-            rows.masked_fill_(~mask, 0)
-        u, v = rows.chunk(2, 1)
-        products = (u.float() if self.dtype == torch.float16 else u) * v  # fp16 has too little range.
-        z = (products.sum(2, keepdim=True).to(self.precise) / counts(rows, mask))[:, :, 0].contiguous()
-        return z, both.as_strided((len(x), both[0].numel()), (both[0].numel(), 1)) if keep else None
+        z, *both = self.projections(x, mask, weights)
+        return z, torch.stack(both) if keep else None
 
     def pool_backward(
         self,
         x: Tensor,
         mask: Tensor | None,
         weights: Weights,
-        saved: Tensor,
+        saved: Tensor | Sequence[Tensor],
         dz: Tensor,
         need_input: bool,
         need_weights: bool,
         dy: Tensor | None = None,
         factor: Tensor | None = None,
     ) -> tuple[Tensor | None, Weights | None]:
-        (batch, _, pixels, channels_last, _), image = self.problem.image, self.as_image(x, mask)
-        both = saved.view(batch, 1, pixels, -1).movedim(3, 1) if channels_last else saved.view(batch, -1, 1, pixels)
-        mask = None if mask is None else mask.view(batch, 1, -1)
-        share = torch.cat((dz, dz), 1)[:, :, None] / counts(image[:, :, 0], mask)
-        if mask is not None:
-            share = share.where(mask.any(2, keepdim=True), 0)
-        swapped, filters = both * share.to(self.dtype)[..., None], self.filters(weights.weight_b, weights.weight_a)
-        options = (1, 1), (0, 0), (1, 1), False, (0, 0), 1, (need_input, need_weights, need_weights)
-        dimages, dfilters, dbiases = zip(
-            *[
-                torch.ops.aten.convolution_backward(part, image, weight, weight.shape[:1], *options)
-                for part, weight in zip(swapped.chunk(len(filters), 1), filters, strict=True)
-            ],
-            strict=True,
+        rows, share = self.input(x, mask), self.mean_share(dz, mask).to(self.dtype).unsqueeze(1)
+        of_a, of_b = (
+            self.project_backward(rows, weight.to(self.dtype), other * share, (need_input, need_weights))
+            for weight, other in ((weights.weight_a, saved[1]), (weights.weight_b, saved[0]))
         )
-        dx = grads = None
+        dx = None
         if need_input:
-            dx, total = torch.empty_like(x), sum(dimages[1:], dimages[0])[:, :, 0].to(x.dtype)
+            dx, total = torch.empty_like(x), of_a[0].add_(of_b[0]).mT
             out, passed = self.as_rows(dx), None if dy is None else self.as_rows(dy)
             if passed is None or factor is None:
                 out.copy_(total)
             else:
-                torch.addcmul(total, passed, factor.to(x.dtype)[:, :, None], out=out)
+                torch.addcmul(total.to(x.dtype), passed, factor.to(x.dtype).unsqueeze(2), out=out)
             if mask is not None:
-                torch.where(mask, out, out.new_zeros(()) if passed is None else passed, out=out)
-        if need_weights:
-            if self.joins_weights:  # Gradients that shared memory would each keep the other's alive.
-                dfilters, dbiases = ([half.clone() for half in each[0].chunk(2)] for each in (dfilters, dbiases))
-            grads = shaped_like(Weights(dfilters[1], dfilters[0], dbiases[1], dbiases[0]), weights)
-        return dx, grads
+                torch.where(mask.view(self.batch, 1, -1), out, out.new_zeros(()) if passed is None else passed, out=out)
+        return dx, shaped_like(Weights(of_a[1], of_b[1], of_a[2], of_b[2]), weights) if need_weights else None
+
+    def layer(
+        self,
+        x: Tensor,
+        mask: Tensor | None,
+        weights: Weights,
+        gate: Gate,
+        running: Running,
+        momentum: float,
+        keep: bool,
+    ) -> tuple[Tensor, tuple[Tensor, ...]]:
+        """The layer may keep the projections apart, which spares it a copy of both."""
+        z, u, v = self.projections(x, mask, weights)
+        factor, kept = self.gate(z, gate, running, momentum)
+        return self.scale(x, mask, factor), (u, v, factor, *kept) if keep else ()
+
+    def layer_backward(  # type: ignore[override]
+        self, x: Tensor, mask: Tensor | None, weights: Weights, gate: Gate, running: Running, saved: Any, *rest: Any
+    ) -> tuple[Tensor | None, Weights | None, Gate | None]:
+        return super().layer_backward(x, mask, weights, gate, running, (saved[:2], *saved[2:]), *rest)
