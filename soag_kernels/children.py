@@ -5,7 +5,7 @@ from typing import Any
 from torch import nn
 
 from .norm import AnyBatchNorm1d
-from .operands import Gate, Rule, Running, StockGate, Weights
+from .operands import Gate, Rule, Running, StockGate, Weights, make
 from .torch_internals import stock_children
 
 PROJECTIONS, CHILDREN = ("proj_a", "proj_b"), ("proj_a", "proj_b", "norm", "fc1", "act", "fc2")
@@ -20,7 +20,7 @@ def read(layer: Any, gated: bool) -> tuple[Weights | None, StockGate | None]:
             return None, None
         if not (each.kernel_size == each.stride == (1, 1) and each.padding == (0, 0) and each.groups == 1):
             return None, None
-    weights = Weights._make((of_a["weight"], of_b["weight"], of_a["bias"], of_b["bias"]))
+    weights = make(Weights, (of_a["weight"], of_b["weight"], of_a["bias"], of_b["bias"]))
     if not gated:
         return weights, None
 
@@ -39,11 +39,11 @@ def read(layer: Any, gated: bool) -> tuple[Weights | None, StockGate | None]:
         if (mean is None) != (variance is None):
             return weights, None
         if name == "running":
-            running = Running._make((mean, variance, None))
+            running = make(Running, (mean, variance, None))
         elif norm.training and norm.track_running_stats:
-            running, momentum = Running._make((mean, variance, of_norm.get("num_batches_tracked"))), norm.momentum
+            running, momentum = make(Running, (mean, variance, of_norm.get("num_batches_tracked"))), norm.momentum
     else:
         return weights, None
     linear = of_fc1.get("weight"), of_fc1.get("bias"), of_fc2.get("weight"), of_fc2.get("bias")
-    gate = Gate._make((of_norm.get("weight"), of_norm.get("bias"), *linear))
-    return weights, StockGate._make((gate, running, Rule._make((name, eps, activation, *layer.gain)), momentum, least))
+    gate = make(Gate, (of_norm.get("weight"), of_norm.get("bias"), *linear))
+    return weights, make(StockGate, (gate, running, make(Rule, (name, eps, activation, *layer.gain)), momentum, least))

@@ -2,7 +2,7 @@
 
 import math
 from numbers import Integral
-from typing import Literal, NamedTuple, TypeVar
+from typing import Any, Literal, NamedTuple, TypeVar
 
 import torch
 from torch import Tensor
@@ -10,6 +10,7 @@ from torch import Tensor
 Tensors = TypeVar("Tensors", bound=NamedTuple)
 Form = Literal["moments", "streamed"]
 Rounding = Literal["none", "tf32", "bfloat16", "float16"]
+make: Any = tuple.__new__  # `make(Weights, values)` spares a hot path the Python call in a named tuple's constructor.
 FLOAT_TYPES = (torch.float32, torch.bfloat16, torch.float16, torch.float64)
 
 
@@ -52,7 +53,7 @@ class Running(NamedTuple):
 
     mean: Tensor | None = None
     variance: Tensor | None = None
-    count: Tensor | None = None
+    count: Tensor | None = None  # type: ignore[assignment]  # It hides `tuple.count`.
 
 
 class Rule(NamedTuple):

@@ -224,7 +224,7 @@ def is_torchs(function: Any, kind: type, index: int) -> bool:
     _, name, home = CALLS[kind][index]
     if type(function) is not (FunctionType if home else BuiltinFunctionType) or function.__name__ != name:
         return False
-    if home and function.__globals__ is not vars(home):
+    if home and getattr(function, "__globals__", None) is not vars(home):
         return False
     genuine[kind, name] = function
     return True

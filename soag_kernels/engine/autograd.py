@@ -8,7 +8,7 @@ from torch import Tensor
 from torch.overrides import handle_torch_function, has_torch_function
 
 from ..backends import gate as in_torch
-from ..operands import Form, Gate, Running, StockGate, Weights, is_channels_last, laid_out, precise
+from ..operands import Form, Gate, Running, StockGate, Weights, is_channels_last, laid_out, make, precise
 from ..torch_internals import ORDINARY, NoAutocast, is_undisturbed, is_wanted, signatures
 from . import plain, route, schemas
 from .route import Plan
@@ -95,8 +95,9 @@ def ordinary(tensor: Any) -> Any:
 
 def choice(plan: Plan, running: Running, mask: Tensor | None) -> tuple[Any, ...]:
     """What the layer's operators take after the parameters."""
-    assert plan.passes and plan.passes.problem.rule
+    assert plan.passes
     image, _, _, _, rounding, form, rule, *_ = plan.passes.problem
+    assert rule
     buffers = [tensor for tensor in running if tensor is not None]
     return buffers, mask, plan.route.backend, form, rounding, plan.channel_dim, image.channels_last, *rule
 
@@ -137,12 +138,12 @@ class Layer(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, *upstream: Any) -> Gradients:
         plan, needed, (mode, dy, tensors) = ctx.plan, ctx.needs_input_grad, received(ctx, upstream[0])
-        x, mask, running = tensors[0], tensors[14], Running._make(tensors[11:14])
+        x, mask, running = tensors[0], tensors[14], make(Running, tensors[11:14])
         needs, problem = (needed[0], True in needed[1:5], True in needed[5:11]), plan.passes.problem
         if mode == "direct":
             if dy.stride() != x.stride():
                 dy = laid_out(dy, plan.channel_dim, problem.image.channels_last)
-            weights, gate = Weights._make(tensors[1:5]), Gate._make(tensors[5:11])
+            weights, gate = make(Weights, tensors[1:5]), make(Gate, tensors[5:11])
             with NoAutocast():
                 dx, dweights, dgate = plan.passes.layer_backward(
                     x, mask, weights, gate, running, tensors[15:], dy, *needs

@@ -5,7 +5,6 @@ from typing import Any, get_args
 import torch
 from torch import Tensor
 
-from ..backends.protocol import Passes
 from ..operands import (
     FLOAT_TYPES,
     Form,
@@ -142,7 +141,7 @@ def layer_call(arguments: tuple[Any, ...]) -> tuple[Problem, tuple[Any, ...]]:
     return problem, (x, mask, weights, gate, running)
 
 
-def layer_passes(arguments: tuple[Any, ...]) -> tuple[Passes, tuple[Any, ...]]:
+def layer_passes(arguments: tuple[Any, ...]) -> tuple[Any, tuple[Any, ...]]:
     problem, operands = layer_call(arguments)
     return passes.planned(arguments[13], problem), operands
 

@@ -139,7 +139,8 @@ def decide(
     gate: StockGate | None,
     mixable: tuple[torch.dtype, ...],
 ) -> Plan:
-    backend, form, tensors = forced.backend, forced.form, (x, mask, *weights)
+    backend, form = forced.backend, forced.form
+    tensors: tuple[Tensor | None, ...] = (x, mask, *weights)
     if is_recorded(x):
         return Plan(as_drawn(x), channel_dim)
     if cause := overriding_mode() or foreign(tensors):

@@ -64,7 +64,9 @@ def teach_flop_counters() -> None:
         return
     soag = torch.ops.soag
     for registry in flop_registries():
-        registry.setdefault(soag.pool_forward, lambda *given, **_: pool_flops(*given[:2], given[6]))
-        registry.setdefault(soag.pool_backward, lambda *given, **_: pool_flops(*given[:2], given[6], *given[10:12]))
+        registry.setdefault(soag.pool_forward, lambda *given, **_: pool_flops(given[0], given[1], given[6]))
+        registry.setdefault(
+            soag.pool_backward, lambda *given, **_: pool_flops(given[0], given[1], given[6], *given[10:12])
+        )
         registry.setdefault(soag.layer_forward, lambda *given, **_: layer_flops(given))
         registry.setdefault(soag.layer_backward, lambda *given, **_: layer_flops(given, *given[25:]))
