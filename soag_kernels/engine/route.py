@@ -127,7 +127,9 @@ def choose(
     if (plan := plans.get(key)) is None:
         if len(plans) >= MOST_PLANS:
             plans.clear()
-        plan = plans[key] = decide(x, mask, channel_dim, weights, gate, mixable)
+        plan = decide(x, mask, channel_dim, weights, gate, mixable)
+        if plan.passes:  # What makes a call plain may be passing, as an ONNX export is.
+            plans[key] = plan
     return plan
 
 
