@@ -53,7 +53,6 @@ def failure(error: Exception) -> dict[str, str]:
 def contest(case: Case, setting: Setting, timed: bool = True) -> dict[str, dict[str, Any]]:
     """Each rival's cell. One that cannot be built, or is wrong, costs its own cell only. Untimed, it only compiles."""
     case, device = case.shrunk() if setting.rehearsal else case, setting.device
-    rivals = [rival for rival in case.rivals if timed or rival.removesuffix(GRAPH) in COMPILED]
     torch.compiler.reset()
     gc.collect()
     torch.cuda.empty_cache()
@@ -62,7 +61,7 @@ def contest(case: Case, setting: Setting, timed: bool = True) -> dict[str, dict[
     entrant: Callable[[str], Entrant] = cache(lambda rival: builder()(rival))
     jobs: dict[str, Job] = {}
     cells: dict[str, dict[str, Any]] = {}
-    for rival in rivals:
+    for rival in [rival for rival in case.rivals if timed or rival.removesuffix(GRAPH) in COMPILED]:
         try:
             built = entrant(rival.removesuffix(GRAPH))
             jobs[rival], cells[rival] = admit(built, device, rival.endswith(GRAPH), timed and case.memory)

@@ -85,10 +85,9 @@ def suite_tables(name: str, rows: Sequence[Row]) -> str:
         "Time with CUDA graphs": times(*(rival for rival in rivals if rival.endswith(GRAPH))),
         "Ratios with CUDA graphs": comparisons(GRAPH),
         "Share of a copy's bandwidth": {label(each): partial(share_of_copy, each) for each in list(PASSES)[1:]},
+        "MiB kept for backward": {label(rival): partial(mebibytes, "saved_bytes", rival) for rival in rivals},
         "Peak MiB": {label(rival): partial(mebibytes, "peak_bytes", rival) for rival in rivals},
     }
-    if name in ("paper", "aten"):
-        parts["MiB kept for backward"] = {label(rival): partial(mebibytes, "saved_bytes", rival) for rival in rivals}
     if name == "gpu-first-call":
         parts = {"First call": {"Seconds": lambda row: figure(row.cells["fused"]["first_seconds"])}}
     return "\n\n".join(filter(None, (table(title, rows, columns) for title, columns in parts.items())))

@@ -176,7 +176,7 @@ def test_a_gpus_tables_have_the_first_call_the_hosts_time_and_the_bandwidth_of_e
     found = render.sections(invented(suites.gpu_suites(), "cuda", se=0.25, **{"pool" + GRAPH: 2}))
     assert "7.00 |" in found["gpu-first-call"] and "4.00× |" in found["gpu-host"]
     assert "Ratios with CUDA graphs" in found["gpu-paper"] and "BatchNorm" in found["gpu-paper"]
-    shares = found["gpu-passes"].split("\n\n")[-2].splitlines()[-1].split("|")[2:-1]
+    shares = found["gpu-passes"].split("\n\n")[-3].splitlines()[-1].split("|")[2:-1]
     assert dict(zip(list(PASSES)[1:], map(str.strip, shares), strict=True)) == {
         "pool": "25%",
         "scale": "100%",
