@@ -72,8 +72,8 @@ def test_every_norm_and_activation_matches(planned, norm, activation):
 @pytest.mark.parametrize(
     ("norm", "batch", "channels", "width", "hidden"),
     [
-        ("batch", 67, 2, 3, 2),
-        ("layer", 35, 2, 5, 2),
+        ("batch", 65, 2, 3, 2),
+        ("layer", 33, 2, 5, 2),
         ("batch", 4, 3, 70, 37),
         ("layer", 2, 3, 530, 3),
         ("running", 2, 70, 9, 260),

@@ -9,10 +9,13 @@ loading and starting the binary, is replaced. The process must not have `TRITON_
 import argparse
 import itertools
 import json
+import os
 import re
 import subprocess
+import sys
 import tempfile
 from functools import partial
+from pathlib import Path
 from types import SimpleNamespace
 from typing import NamedTuple
 
@@ -120,6 +123,16 @@ def steps(case):
         yield partial(step, backend.plan(Problem(image, width, x.dtype, x.device, case.rounding, form, rule, hidden)))
 
 
+def without_interpreter(*arguments, **variables):
+    """The lines that Python prints, in a process where Triton compiles."""
+    here = Path(__file__).parent
+    paths = os.pathsep.join(filter(None, (str(here.parent), str(here), os.environ.get("PYTHONPATH"))))
+    environment = os.environ | {"TRITON_INTERPRET": "0", "PYTHONPATH": paths} | variables
+    done = subprocess.run([sys.executable, *arguments], env=environment, capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
+    return done.stdout.splitlines()
+
+
 def pretend_to_have(arch):
     """Returns the list that gets each launch's compiled kernel, grid and arguments."""
     launches = []
@@ -192,14 +205,17 @@ def report(launches, cases):
                 if (kernel.hash, tile) in seen:
                     continue
                 seen.add((kernel.hash, tile))
-                yield describe(kernel) | {
-                    "name": kernel.name.removeprefix("_").removesuffix("_kernel"),
-                    "case": str(case),
-                    "aligned": case.aligned,
-                    "tf32": case.rounding != "none" and kernel.name.startswith("_stream"),
-                    "entry": tile.entry,
-                    "repeats": again[:2] == (kernel, grid) and list(again[2]) == plain(arguments),
-                }
+                yield (
+                    describe(kernel)
+                    | {
+                        "name": kernel.name.removeprefix("_").removesuffix("_kernel"),
+                        "case": str(case),
+                        "aligned": case.aligned and kernel.name != "_census_kernel",  # It loads only the mask.
+                        "tf32": case.rounding != "none" and kernel.name.startswith("_stream"),
+                        "entry": tile.entry,
+                        "repeats": again[:2] == (kernel, grid) and list(again[2]) == plain(arguments),
+                    }
+                )
             launches.clear()
             tiles.clear()
 
