@@ -2,12 +2,12 @@
 
 import pytest
 import torch
-from dropin import NEITHER, call, check, layouts, small, upstream, with_input_gradient
-from routes import TRITON, Pool, check_layer, check_pool, needs_cuda, over, sample
+from dropin import call, check, layouts, small, upstream, with_input_gradient
+from routes import TRITON, Pool, check_layer, check_pool, needs_cuda, off_the_kink, over, random_mask, sample
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
-from soag_kernels import explain, second_order_pool
+from soag_kernels import FusedSoAG, explain, second_order_pool
 from soag_kernels.testing import assert_accurate, reference_of, results
 
 pytestmark = [pytest.mark.gpu, needs_cuda]
@@ -35,12 +35,61 @@ def exact_results(layer, x, dy):
     return results(reference_of(layer), x.double(), dy)
 
 
-def test_triton_is_the_default_and_float64_runs_plainly():
+def test_triton_is_the_default_and_torchs_operators_take_float64():
     layer, x = on_gpu()
     assert explain(layer, x).backend == "triton"
     check(model=layer, x=x)
-    assert "float64" in explain(layer.double(), x.double()).reason
-    check(model=layer, x=x.double(), kernels=NEITHER)
+    route = explain(layer.double(), x.double())
+    assert route.backend == "aten"
+    assert "float64" in route.reason
+    check(model=layer, x=x.double())
+
+
+@pytest.mark.parametrize(("tf32", "form"), [(False, "streamed"), (True, "moments")])
+def test_fp32_takes_the_moments_form_only_where_convolutions_round(tf32, form):
+    with torch.backends.cudnn.flags(enabled=True, allow_tf32=tf32):
+        assert explain(*on_gpu((128, 16, 32, 32), 512))[:2] == ("triton", form)
+
+
+def at_a_stage(channels, side, dtype, channels_last, masked):
+    """A layer of the paper's with BatchNorm, samples that differ, and any mask."""
+    layer = off_the_kink(FusedSoAG(channels, norm_layer=nn.BatchNorm1d, device="cuda", dtype=dtype))
+    x = sample((128, channels, side, side), dtype, "cuda", channels_last)
+    return layer, x.mul_(torch.rand_like(x[:, :, :1, :1]) + 0.5), random_mask(x) if masked else None
+
+
+@over(TRITON, [torch.float32, torch.bfloat16])
+@pytest.mark.parametrize(
+    ("channels", "side", "channels_last", "masked"), [(16, 32, True, False), (32, 16, False, True), (64, 8, True, True)]
+)
+def test_a_stage_is_right_repeats_and_takes_eight_launches(target, dtype, channels, side, channels_last, masked):
+    layer, x, mask = at_a_stage(channels, side, dtype, channels_last, masked)
+    dy = torch.randn_like(x)
+    first = check_layer(target, layer, x, dy, mask)
+    with target.forced(), torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
+        repeats = [results(layer, x, dy, lambda x: layer(x, mask)) for _ in range(20)]
+        torch.cuda.synchronize()
+    launches = [event.name for event in profile.events() if event.device_type == torch.autograd.DeviceType.CUDA]
+    assert len(launches) == 8 * 20, launches[:12]
+    for again in repeats:  # A race would show here.
+        torch.testing.assert_close(again, {name: first[name] for name in again}, rtol=0, atol=0)
+
+
+@over(TRITON)
+@layouts
+@pytest.mark.parametrize("shape", [(4, 24, 7, 9), (4, 100, 13, 11), (2, 16, 700, 701)], ids=str)
+def test_nan_under_a_mask_reaches_nothing(target, channels_last, shape):
+    x = sample(shape, device="cuda", channels_last=channels_last)
+    mask = random_mask(x)
+    check_pool(target, Pool(shape[1], 37).cuda(), x.masked_fill_(~mask[:, None], torch.nan), mask=mask)
+
+
+@over(TRITON)
+@pytest.mark.parametrize("norm", [nn.BatchNorm1d, nn.LayerNorm])
+@pytest.mark.parametrize("batch", [1000, 1100], ids=["our gate", "torch's gate"])
+def test_a_norm_takes_a_batch_of_many_tiles(target, norm, batch):
+    layer = FusedSoAG(24, 100, norm_layer=norm, act_layer=nn.SiLU, device="cuda")
+    check_layer(target, layer, sample((batch, 24, 3, 3), device="cuda"))
 
 
 def test_tensors_on_different_devices_are_refused():
@@ -124,13 +173,14 @@ def test_kernels_wait_their_turn_on_a_side_stream(target):
 
 
 @over(TRITON)
-def test_nothing_waits_for_the_gpu(target):
-    layer, x = on_gpu()
+@pytest.mark.parametrize("masked", [False, True])
+def test_nothing_waits_for_the_gpu(target, masked):
+    layer, x, mask = at_a_stage(16, 64, torch.float32, False, masked)
     with target.forced():
-        want = results(layer, x, x)
+        want = results(layer, x, x, lambda x: layer(x, mask))
         torch.cuda.set_sync_debug_mode("error")
         try:
-            got = results(layer, x, x)
+            got = results(layer, x, x, lambda x: layer(x, mask))
         finally:
             torch.cuda.set_sync_debug_mode("default")
     torch.testing.assert_close(got, want, rtol=0, atol=0)
@@ -143,7 +193,7 @@ def test_a_captured_graph_replays_on_new_inputs_and_weights(target, captured):
     x, dy = sample(captured, device="cuda"), sample(captured, device="cuda")
     stream.wait_stream(torch.cuda.current_stream())
     with target.forced():
-        with torch.cuda.stream(stream):  # cuBLAS, for the gate, has to start before a capture.
+        with torch.cuda.stream(stream):  # Autograd has to meet the parameters on this stream first.
             results(layer, seen, seen)
         with torch.cuda.graph(graph, stream=stream):
             got = results(layer, x, dy)
@@ -153,6 +203,46 @@ def test_a_captured_graph_replays_on_new_inputs_and_weights(target, captured):
             layer.proj_a.weight.mul_(1.5)
         graph.replay()
         assert_accurate(got, exact_results(layer, x, dy), torch.float32)
+
+
+@over(TRITON)
+def test_each_replay_of_a_graph_moves_batch_norm_and_reads_the_mask_anew(target):
+    layer, stream, graph = (
+        FusedSoAG(16, 32, norm_layer=nn.BatchNorm1d, act_layer=nn.SiLU).cuda(),
+        torch.cuda.Stream(),
+        torch.cuda.CUDAGraph(),
+    )
+    x, dy = (sample((12, 16, 9, 7), device="cuda") for _ in "xy")
+    mask = random_mask(x)
+    stream.wait_stream(torch.cuda.current_stream())
+    with target.forced():
+        with torch.cuda.stream(stream):
+            results(layer, x, dy, lambda x: layer(x, mask))
+        with torch.cuda.graph(graph, stream=stream):
+            got = results(layer, x, dy, lambda x: layer(x, mask))
+    exact = reference_of(layer)
+    for _ in range(3):
+        x.copy_(sample(x.shape)), mask.copy_(random_mask(x))
+        graph.replay()
+        want = results(exact, x.double(), dy, lambda x: exact(x, mask)) | dict(exact.named_buffers())
+        assert_accurate(got | dict(layer.named_buffers()), want, torch.float32)
+    assert layer.norm.num_batches_tracked == 4
+
+
+def test_the_first_call_of_a_process_may_be_captured():
+    from triton_offline import without_interpreter
+
+    script = """
+import torch
+from soag_kernels import FusedSoAG, explain
+
+layer, x = FusedSoAG(16, 32, device="cuda").requires_grad_(False), torch.randn(3, 16, 9, 7, device="cuda")
+with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+    y = layer(x)
+graph.replay()
+print(explain(layer, x).backend, torch.equal(y, layer(x)))
+"""
+    assert without_interpreter("-c", script) == ["triton True"]
 
 
 @over(TRITON)
@@ -166,7 +256,8 @@ def test_fifty_image_sizes_compile_a_handful_of_kernels(target, monkeypatch):
         for batch, side in [(8, side) for side in range(7, 57)] + [(3, 56), (1, 56)]:
             x = torch.randn(batch, 40, side, side, device="cuda")
             results(layer, x, x)
-    assert max(map(names.count, names), default=0) <= 8
+    assert {"moments": "_moments_kernel", "streamed": "_stream_kernel"}[target.form] in names
+    assert max(map(names.count, names)) <= 8
 
 
 @over(TRITON, [torch.bfloat16, torch.float16])

@@ -57,11 +57,16 @@ class Launch(NamedTuple):
     only_for: tuple[str, ...]  # If there are any, it is skipped when all of these tensors are None.
 
 
-def dispatch(launch: Launch, arguments: list[Any]) -> Starter | None:
-    """Runs a kernel through Triton's dispatcher. Returns what starts it directly, unless it was interpreted."""
+def run(launch: Launch, arguments: list[Any]) -> Any:
+    """Runs a kernel through Triton's dispatcher. Returns the compiled kernel, or None if it was interpreted."""
     # With no `maxnreg`, ptxas spills a few registers here and there to reach an occupancy of its own choosing.
     options = {"num_warps": launch.tile.warps, "num_stages": launch.tile.stages, "maxnreg": 255}
-    compiled = launch.kernel[(launch.programs,)](*arguments, **options)
+    return launch.kernel[(launch.programs,)](*arguments, **options)
+
+
+def dispatch(launch: Launch, arguments: list[Any]) -> Starter | None:
+    """`run`, which returns what starts the same kernel directly."""
+    compiled = run(launch, arguments)
     return None if compiled is None else compiled[launch.programs, 1, 1]
 
 
