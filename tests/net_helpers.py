@@ -1,6 +1,7 @@
 """Small generated image folders, and the `soag` command in this process or a real one."""
 
 import contextlib
+import csv
 import io
 import json
 import os
@@ -16,8 +17,10 @@ from PIL import Image
 import soag_kernels
 import soag_net
 from soag_net.cli import main
+from soag_net.data import load_data
 from soag_net.machine import Machine
 from soag_net.settings import resolve
+from soag_net.trainer import Trainer
 
 COLOURS = {"blue": (40, 40, 200), "green": (40, 200, 40), "red": (200, 40, 40)}
 SMALL = ["--image-size", 8, "--device", "cpu", "--threads", 1]
@@ -42,6 +45,10 @@ def write_set(folder, seed=0, count=10):
 
 def settings(**options):
     return resolve({"model": "resnet20", "data": "set", "image_size": 8} | options, "fp32")
+
+
+def load(folder, **options):
+    return load_data(str(folder), settings(**options), CPU)
 
 
 def soag(*args):
@@ -89,3 +96,34 @@ def metrics(folder):
 
 def checkpoint(folder):
     return torch.load(folder / "checkpoint.pt", weights_only=True)
+
+
+def assert_same_run(got, want):
+    assert metrics(got) == metrics(want)
+    torch.testing.assert_close(checkpoint(got)["model"], checkpoint(want)["model"], rtol=0, atol=0)
+
+
+def stop_after_first_epoch(*args):
+    step, saved = Trainer.step, Path(args[args.index("--out") + 1], "metrics.jsonl")
+
+    def interrupted(*arguments):
+        if saved.exists():
+            raise KeyboardInterrupt
+        return step(*arguments)
+
+    with mock.patch.object(Trainer, "step", interrupted):
+        assert soag(*args).status == 130
+
+
+def onnx_and_predict(run, folder, scratch):
+    """The probabilities of the images in `folder`, from the exported file in ONNX Runtime and from `soag predict`."""
+    import onnxruntime
+
+    succeeds("export", run, scratch / "model.onnx")
+    succeeds("predict", run, folder, "--csv", scratch / "labels.csv", "--device", "cpu")
+    _, *rows = csv.reader((scratch / "labels.csv").read_text(encoding="utf-8").splitlines())
+    session = onnxruntime.InferenceSession(scratch / "model.onnx", providers=["CPUExecutionProvider"])
+    classes, model = json.loads(session.get_modelmeta().custom_metadata_map["classes"]), soag_net.load(run)
+    images = np.stack([model.prepare(row[0]) for row in rows])
+    exported = [session.run(["probabilities"], {"images": batch})[0] for batch in (images[:1], images[1:])]
+    return np.concatenate(exported), np.array([[float(row[row.index(name) + 1]) for name in classes] for row in rows])

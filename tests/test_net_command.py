@@ -5,20 +5,21 @@ import re
 import shutil
 import signal
 import subprocess
+from pathlib import Path
 
 import pytest
 import torch
 from net_helpers import (
+    assert_same_run,
     checkpoint,
     child_environment,
     fails,
     metrics,
     python_command,
     settings,
-    soag,
+    stop_after_first_epoch,
     succeeds,
     train_args,
-    write_classes,
     write_set,
 )
 from PIL import Image
@@ -26,6 +27,8 @@ from PIL import Image
 import soag_net
 from soag_kernels.measure import GLIBC
 from soag_net import machine, runs
+from soag_net.cli import build_parser
+from soag_net.heads import RootNorm
 from soag_net.trainer import Trainer, learning_rate
 
 GATE = ["--width", 16, "--gate-norm", "batch", "--gate-bias", -1, "--gate-weight-decay", 0]
@@ -46,56 +49,19 @@ def run(data, tmp_path_factory):
     out = tmp_path_factory.mktemp("run")
     printed = succeeds(*soag_args(data, out))
     assert len(re.findall(r"^epoch \d/3 .*test accuracy .* images/s$", printed, re.MULTILINE)) == 3
+    assert "\nclasses: blue, green, red\n" in printed
     return out
-
-
-def assert_same_run(got, want):
-    assert metrics(got) == metrics(want)
-    torch.testing.assert_close(checkpoint(got)["model"], checkpoint(want)["model"], rtol=0, atol=0)
 
 
 def test_a_run_learns_and_records_itself(run):
     rows, saved = metrics(run), checkpoint(run)
     assert [row["epoch"] for row in rows] == [1, 2, 3]
     assert rows[-1]["train_loss"] < rows[0]["train_loss"] and rows[-1]["test_accuracy"] == 100
-    assert (saved["format_version"], saved["classes"]) == (1, ["blue", "green", "red"])
+    assert (saved["format_version"], saved["classes"]) == (2, ["blue", "green", "red"])
     assert (saved["settings"]["width"], saved["settings"]["lr"]) == (16, 0.2)
     assert [group["weight_decay"] for group in saved["resume"]["optimizer"]["param_groups"]] == [5e-4, 0]
     with Image.open(run / "curves.png") as curves:
         assert curves.width > 500
-
-
-def test_eval_starts_with_the_accuracy_and_matches_classes_by_name(run, data, tmp_path):
-    assert succeeds("eval", run, "--data", data).startswith("100.00% ")
-    shutil.copytree(data / "test/red", tmp_path / "red")
-    shutil.copy(data / "test/blue/1-0.png", tmp_path / "red/wrong.png")
-    assert succeeds("eval", run, "--data", tmp_path).startswith("80.00% ")
-
-
-def test_eval_on_class_folders_gives_the_held_out_figure(tmp_path):
-    folder = write_classes(tmp_path / "$odd^{$ name", 10)
-    succeeds(*train_args(folder, folder / "run"))  # The run's own plot must not become a class.
-    printed = succeeds("eval", folder / "run", "--data", folder)
-    assert printed.startswith(f"{metrics(folder / 'run')[-1]['test_accuracy']:.2f}% ") and "of 3 images" in printed
-
-
-def test_predict_names_classes_and_goes_on_past_a_broken_image(run, data, tmp_path):
-    result = soag("predict", run, data / "test/red/1-0.png", tmp_path / "absent.png", data / "test/blue/1-0.png")
-    guesses = [re.findall(r"(\w+) ([\d.]+)%", line) for line in result.out.splitlines()]
-    assert [line[0][0] for line in guesses] == ["red", "blue"]
-    assert sum(float(chance) for _, chance in guesses[0]) == pytest.approx(100, abs=0.2)
-    assert result.status == 1 and "absent.png" in result.err
-
-
-def test_an_export_is_smaller_holds_no_path_and_outlives_the_defaults(run, data, tmp_path, monkeypatch):
-    succeeds("export", run, tmp_path)
-    assert (tmp_path / "checkpoint.pt").stat().st_size < 0.6 * (run / "checkpoint.pt").stat().st_size
-    assert not any(os.fsencode(data) in path.read_bytes() for path in tmp_path.iterdir())
-    monkeypatch.setitem(soag_net.soag_resnet.__kwdefaults__, "norm_layer", torch.nn.LayerNorm)
-    assert settings().gate_norm == "layer"
-    assert succeeds("eval", tmp_path, "--data", data) == succeeds("eval", run, "--data", data)
-    assert "no optimiser state" in fails("train", "--out", tmp_path, "--resume")
-    assert "already holds a run" in fails("export", run, tmp_path)
 
 
 @pytest.mark.skipif(not hasattr(signal, "SIGKILL"), reason="needs kill -9")
@@ -162,6 +128,12 @@ def test_a_folder_that_holds_a_run_is_left_as_it_is(run, data, tmp_path):
         (["--model", "resnet21"], "soag_resnet20"),
         (["--data", "cifar"], "neither a folder nor one of cifar10"),
         (["--width", 8], "--width=8 is for the soag_resnet models"),
+        (["--head-width", 8], "--head-width=8 needs a --head"),
+        (["--head-norm", "root"], "--head-norm=root needs a --head"),
+        (["--head", "conv", "--head-norm", "layer"], "--head-norm=layer is not for --head conv"),
+        (["--model", "soag_resnet32", "--layer", "none"], "is --model resnet32"),
+        (["--data", ""], "--data: it is empty"),
+        (["--out", ""], "--out: it is empty"),
         (["--svhn-extra"], "is for --data svhn"),
         (["--holdout", 94], "cannot hold out 94 of 96"),
         (["--device", "gpu"], "expected cpu, cuda or cuda:N"),
@@ -174,14 +146,32 @@ def test_bad_options_name_the_cause(data, tmp_path, monkeypatch, extra, message)
     assert message in fails(*train_args(data, tmp_path, *extra))
 
 
-def test_bad_checkpoints_name_the_cause(run, data, tmp_path):
-    path, command = tmp_path / "checkpoint.pt", ["eval", tmp_path, "--data", data]
-    assert f"there is no {path}" in fails(*command)
-    path.write_bytes((run / "checkpoint.pt").read_bytes()[:5000])
-    assert "damaged" in fails(*command)
-    assert "damaged" in fails(*soag_args(data, tmp_path, "--resume"))
-    torch.save({"format_version": 2}, path)
-    assert "format version 2, expected 1" in fails(*command)
+def test_a_tilde_after_an_equals_sign_is_the_home_folder(data, tmp_path, monkeypatch):
+    for name in ("HOME", "USERPROFILE"):
+        monkeypatch.setenv(name, str(tmp_path))
+    args = build_parser().parse_args(["train", "--data=~/a", "--data-dir=~/b", "--out=~/c", "--init=~/d"])
+    assert list(map(Path, (args.data, args.data_dir, args.out, args.init))) == [tmp_path / name for name in "abcd"]
+
+
+@pytest.mark.parametrize("allocate", [lambda: torch.empty(2**60, dtype=torch.uint8), lambda: bytes(2**60)])
+def test_running_out_of_memory_gives_advice(data, tmp_path, monkeypatch, allocate):
+    monkeypatch.setattr(Trainer, "step", lambda *arguments: allocate())
+    assert fails(*train_args(data, tmp_path)) == "soag: error: ran out of memory; lower --batch-size or --image-size\n"
+
+
+def test_a_head_with_dropout_is_built_as_asked_and_resumes_exactly_under_muon(data, tmp_path):
+    head = ["--head", "second-order", "--head-width", 24, "--head-norm", "root", "--last-channels", 8, "--dropout", 0.5]
+    head += ["--recipe", "muon"]
+    succeeds(*train_args(data, tmp_path / "whole", *head, epochs=2))
+    stop_after_first_epoch(*train_args(data, tmp_path / "broken", *head, epochs=2))
+    succeeds(*train_args(data, tmp_path / "broken", "--resume", epochs=2))
+    assert_same_run(tmp_path / "broken", tmp_path / "whole")
+    network = soag_net.load(tmp_path / "whole").network
+    assert (network.head.proj_a.weight.shape[:2], type(network.head.norm), network.dropout.p) == (
+        (24, 8),
+        RootNorm,
+        0.5,
+    )
 
 
 def test_the_schedules():
@@ -193,6 +183,11 @@ def test_the_schedules():
     assert rates == pytest.approx([0, 0.2, 0.1, 0], abs=1e-3)
     assert learning_rate(settings(), 200, 1000, 16) == pytest.approx(rates[1] / 8)
     assert learning_rate(settings(), 4, 25, 128) == pytest.approx(0.01)  # A short run climbs no faster than a long one.
+
+
+def test_a_very_small_batch_gets_a_smaller_rate_unless_one_is_given():
+    assert [settings(batch_size=size).lr for size in (4, 16, 32, 256)] == [0.00625, 0.025, 0.2, 0.2]
+    assert settings(batch_size=4, lr=0.2).lr == 0.2
 
 
 def test_the_reference_layer_and_compile_give_the_fused_loss(data, tmp_path, monkeypatch):

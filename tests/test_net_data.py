@@ -1,4 +1,4 @@
-import unicodedata
+import shutil
 from collections import Counter
 from pathlib import Path
 from urllib.error import URLError
@@ -6,134 +6,27 @@ from urllib.error import URLError
 import numpy as np
 import pytest
 import torch
-from net_helpers import COLOURS, CPU, fails, settings, train_args, write_classes, write_set
+from net_helpers import CPU, fails, load, settings, train_args, write_classes, write_set
 from PIL import Image
 from torchvision import datasets
 
 from soag_net import data as data_module
-from soag_net import folders, machine
-from soag_net.batches import Batches, normalise
-from soag_net.data import Split, hold_out, load_data, load_test
+from soag_net import machine
+from soag_net.batches import Batches
+from soag_net.data import Split, load_data
 from soag_net.errors import SoagError
-from soag_net.images import read_image
+from soag_net.holdout import hold_out, separate_copies
+from soag_net.images import read_and_identify
+from soag_net.preparation import Preparation, normalise
+from soag_net.reading import Streamed
 
 PIXELS = np.random.default_rng(0).integers(256, size=(8, 8, 3), dtype=np.uint8)
-GREY = PIXELS[:, :, :1].repeat(3, 2)
+STRETCH = Preparation(8)
 
 
-def with_palette(pixels):
-    """Keeps every colour, which Pillow's quantisers do not promise."""
-    colours, indices = np.unique(pixels.reshape(-1, 3), axis=0, return_inverse=True)
-    image = Image.fromarray(indices.reshape(pixels.shape[:2]).astype(np.uint8))
-    image.putpalette(colours.tobytes())
-    return image
-
-
-def load(folder, **options):
-    return load_data(str(folder), settings(**options), CPU)
-
-
-@pytest.mark.parametrize(
-    ("name", "image", "want"),
-    [
-        ("rgba.png", Image.fromarray(PIXELS).convert("RGBA"), PIXELS),
-        ("palette.png", with_palette(PIXELS), PIXELS),
-        ("cmyk.tif", Image.fromarray(PIXELS).convert("CMYK"), PIXELS),
-        ("grey.png", Image.fromarray(GREY[:, :, 0]), GREY),
-        ("grey16.png", Image.fromarray(GREY[:, :, 0].astype(np.uint16) * 257), GREY),
-        ("grey16.pgm", Image.fromarray(GREY[:, :, 0].astype(np.uint16) * 257), GREY),
-        ("clear.png", Image.new("RGBA", (8, 8), (9, 9, 9, 0)), np.full((8, 8, 3), 255)),
-        ("wide.bmp", Image.new("RGB", (50, 3), (1, 2, 3)), np.full((8, 8, 3), (1, 2, 3))),
-    ],
-)
-def test_image_modes_read_as_the_clean_image(tmp_path, name, image, want):
-    image.save(tmp_path / name)
-    np.testing.assert_array_equal(read_image(str(tmp_path / name), 8), want)
-
-
-def test_a_large_rotated_cmyk_jpeg_reads_upright(tmp_path):
-    upright = Image.fromarray(PIXELS).resize((400, 300), Image.Resampling.BILINEAR)
-    upright.save(tmp_path / "clean.png")
-    exif = Image.Exif()
-    exif[0x0112] = 6
-    upright.transpose(Image.Transpose.ROTATE_90).convert("CMYK").save(tmp_path / "photo.jpg", exif=exif, quality=98)
-    got, want = (read_image(str(tmp_path / name), 8).astype(int) for name in ("photo.jpg", "clean.png"))
-    assert abs(got - want).max() <= 3
-
-
-def test_broken_images_are_all_named(tmp_path):
-    folder = write_set(tmp_path / "set") / "train" / "red"
-    (folder / "empty.jpg").touch()
-    (folder / "cut.png").write_bytes((folder / "0-0.png").read_bytes()[:100])
-    Image.new("F", (8, 8)).save(folder / "float.tif")
-    message = fails(*train_args(tmp_path / "set", tmp_path / "run"))
-    assert all(str(folder / name) in message for name in ("empty.jpg", "cut.png", "float.tif"))
-
-
-def test_clutter_changes_nothing(tmp_path, capsys):
-    clean, messy = write_set(tmp_path / "clean"), write_set(tmp_path / "my set")
-    (messy / "train/red/0-9.png").rename(messy / "train/red/0-9 é.PNG")
-    for name in ["train/red/._0-0.png", "train/.DS_Store", "train/red/Thumbs.db", "__MACOSX/train/._red", "README"]:
-        (messy / name).parent.mkdir(parents=True, exist_ok=True)
-        (messy / name).write_text("junk")
-    write_classes(messy / "train/.ipynb_checkpoints", 1)
-    (messy / "train/empty").mkdir()
-    (messy / "train/red/loop").symlink_to(messy / "train")
-    (messy / "test").rename(messy / "Val")
-    assert load(messy).fingerprint == load(clean).fingerprint
-    assert "Thumbs.db" in capsys.readouterr().err
-
-
-def test_a_class_absent_from_the_test_folder_shifts_no_labels(tmp_path):
-    composed, decomposed = (unicodedata.normalize(form, "rosé") for form in ("NFC", "NFD"))
-    write_classes(tmp_path / "train", 2, COLOURS | {composed: (200, 99, 99)})
-    write_classes(tmp_path / "test", 1, {"green": COLOURS["green"], decomposed: (200, 99, 99)})
-    data = load(tmp_path)
-    assert data.classes == ["blue", "green", "red", composed]
-    assert data.test.labels.tolist() == [1, 3]
-
-
-def test_class_folders_alone_may_include_one_called_train(tmp_path):
-    data = load(write_classes(tmp_path, 20, {"bus": COLOURS["red"], "train": COLOURS["blue"]}))
-    assert data.classes == ["bus", "train"] and data.held_out
-    assert (len(data.train), data.test.labels.tolist()) == (36, [0, 0, 1, 1])
-
-
-@pytest.mark.parametrize(
-    ("files", "message"),
-    [
-        (["a.png"], "no images in class folders"),
-        (["train/a.png", "test/a.png"], "no images in class folders"),
-        (["cats/a.png", "cats/b.png"], "2 classes or more"),
-        (["cats/a.png", "dogs/a.png"], "cannot hold out"),
-        (["train/steam/a.png", "bus/a.png"], "cannot tell whether"),
-        (["train/a/a.png", "train/b/a.png", "test/c/a.png"], "not among the training classes: c"),
-    ],
-)
-def test_unusable_folders_name_the_cause(tmp_path, files, message):
-    for name in files:
-        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
-        Image.fromarray(PIXELS).save(tmp_path / name)
-    with pytest.raises(SoagError, match=message):
-        load(tmp_path)
-
-
-def test_too_large_a_set_is_refused_before_it_is_read(tmp_path, monkeypatch):
-    write_set(tmp_path)
-    monkeypatch.setattr(data_module, "read_images", None)
-    monkeypatch.setattr(machine, "host_memory", lambda: 2**27)
-    with pytest.raises(SoagError, match=r"42 images of 1024 × 1024 need 0\.1 GiB"):
-        load(tmp_path, image_size=1024)
-    monkeypatch.setattr(folders, "MAX_FILES", 41)
-    with pytest.raises(SoagError, match="more than 41 files"):
-        load(tmp_path)
-
-
-def test_held_out_images_are_even_over_classes_and_not_trained_on():
-    listing = [(str(index % 100), str(index)) for index in range(50_000)]
-    train, held = hold_out(listing, 5000)
-    assert set(Counter(name for name, _ in held).values()) == {50}
-    assert sorted([*train, *held]) == sorted(listing)
+def test_held_out_images_are_even_over_classes():
+    labels = np.arange(50_000) % 100
+    assert Counter(labels[hold_out(labels.tolist(), 5000)]) == dict.fromkeys(range(100), 50)
 
 
 def test_a_holdout_is_the_same_for_every_seed_and_never_reads_the_test_set(tmp_path):
@@ -143,11 +36,49 @@ def test_a_holdout_is_the_same_for_every_seed_and_never_reads_the_test_set(tmp_p
     assert (len(first.train), len(first.test), first.fingerprint) == (24, 6, second.fingerprint)
 
 
-def test_scoring_on_class_folders_leaves_out_what_was_trained_on(tmp_path):
-    data = load(write_classes(tmp_path / "old", 10))
-    moved = write_classes((tmp_path / "old").rename(tmp_path / "new"), 2, seed=5)
-    split, left_out = load_test(str(moved), data.classes, 8, data.trained_on, CPU)
-    assert (len(split), left_out) == (3 + 6, 27)
+def test_copies_stay_on_one_side_whatever_their_name_format_or_class(tmp_path):
+    for path in sorted(write_classes(tmp_path, 20).rglob("*.png")):
+        shutil.copy(path, path.with_stem(f"{path.stem} (1)"))
+        with Image.open(path) as image:
+            image.convert("RGBA").save(tmp_path / "red" / f"{path.parent.name}{path.stem}.tif")
+    data = load(tmp_path)
+    train, held = ({image.numpy().tobytes() for image in split.images} for split in (data.train, data.test))
+    assert (len(train), len(held), len(train | held)) == (54, 6, 60)
+    assert (len(data.train), len(data.test)) == (162, 18)
+
+
+def test_a_few_copies_in_a_large_set_are_not_scored_and_change_no_training_image():
+    labels, ids = np.arange(5000) % 10, np.arange(5000)
+    held = hold_out(labels.tolist(), 0)
+    ids[np.flatnonzero(held)[:3]] = np.flatnonzero(~held)[:3]
+    trained, scored = separate_copies(labels, ids, held, 0, np.array([]))
+    assert (trained == ~held).all() and scored.sum() == 497 and not np.isin(ids[scored], ids[trained]).any()
+
+
+@pytest.mark.parametrize("suffix", ["jpg", "png"])
+def test_an_image_has_one_id_at_every_size(tmp_path, suffix):
+    path = str(tmp_path / f"photo.{suffix}")
+    Image.fromarray(PIXELS).resize((1100, 1100)).save(path)
+    assert len({read_and_identify(path, Preparation(size))[1] for size in (8, 32, 200)}) == 1
+
+
+@pytest.mark.parametrize("workers", [0, 1])
+def test_a_set_larger_than_memory_streams_the_same_batches(tmp_path, monkeypatch, workers):
+    kept = load(write_classes(tmp_path, 10))
+    monkeypatch.setattr(data_module, "MEMORY_SHARE", 0)
+    monkeypatch.setattr(machine.Machine, "workers", workers)
+    streamed = load(tmp_path)
+    assert isinstance(streamed.train.images, Streamed) and streamed.fingerprint == kept.fingerprint
+    state = torch.get_rng_state()
+    epochs = [list(Batches(data.train, STRETCH, settings()).epoch(2)) for data in (streamed, kept)]
+    torch.testing.assert_close(*epochs, rtol=0, atol=0)
+    assert torch.equal(torch.cat(list(streamed.test.in_order(2))), kept.test.images)
+    assert torch.equal(state, torch.get_rng_state())
+
+    Path(gone := streamed.train.images.sources[0]).unlink()
+    with pytest.raises(SoagError) as error:
+        list(streamed.train.in_order(8))
+    assert str(error.value) == f"cannot read {gone}: No such file or directory"
 
 
 @pytest.mark.parametrize(
@@ -191,7 +122,7 @@ def test_cifar_loads_through_torchvision_and_scales(tmp_path, monkeypatch):
 
     folder = Path(tmp_path, "cifar-100-python")
     folder.mkdir()
-    planes = np.array([[9] * 1024 + [8] * 1024 + [7] * 1024] * 2, np.uint8)
+    planes = np.array([[90] * 1024 + [80] * 1024 + [70] * 1024] * 2, np.uint8)
     for name in ("train", "test", "meta"):
         content = {"data": planes, "fine_labels": [1, 0], "fine_label_names": ["apple", "bee"]}
         (folder / name).write_bytes(pickle.dumps(content))
@@ -199,7 +130,7 @@ def test_cifar_loads_through_torchvision_and_scales(tmp_path, monkeypatch):
     monkeypatch.setattr(datasets.CIFAR100, "download", None)
     data = load_data("cifar100", settings(), machine.Machine(CPU.device, tmp_path))
     assert (data.classes, data.train.labels.tolist()) == (["apple", "bee"], [1, 0])
-    np.testing.assert_array_equal(data.train.images, np.full((2, 8, 8, 3), (9, 8, 7)))
+    np.testing.assert_array_equal(data.train.images, np.full((2, 8, 8, 3), (90, 80, 70)))
 
 
 def numbered_split(count):
@@ -211,7 +142,7 @@ def numbered_split(count):
 def test_batches_hold_every_image_as_a_padded_crop(recipe, flip):
     split, chosen, seen, moves = numbered_split(250), settings(recipe=recipe, flip=flip), set(), set()
     padded = torch.nn.functional.pad(normalise(split.images), [1] * 4, chosen.padding)
-    for x, labels in Batches(split, chosen).epoch(1):
+    for x, labels in Batches(split, STRETCH, chosen).epoch(1):
         assert x.is_contiguous(memory_format=torch.channels_last)
         for image, label in zip(x, labels.tolist(), strict=True):
             [move] = [
@@ -227,15 +158,15 @@ def test_batches_hold_every_image_as_a_padded_crop(recipe, flip):
 
 def test_processes_share_out_the_batches_of_a_single_one():
     split, chosen = numbered_split(20), settings(batch_size=8)
-    shares = [Batches(split, chosen, rank, 2).epoch(3) for rank in (0, 1)]
-    for (whole, _), (first, _), (second, _) in zip(Batches(split, chosen).epoch(3), *shares, strict=True):
+    shares = [Batches(split, STRETCH, chosen, rank, 2).epoch(3) for rank in (0, 1)]
+    for (whole, _), (first, _), (second, _) in zip(Batches(split, STRETCH, chosen).epoch(3), *shares, strict=True):
         assert torch.equal(whole, torch.cat([first, second]))
-    assert not torch.equal(*(next(Batches(split, chosen).epoch(epoch))[1] for epoch in (1, 2)))
+    assert not torch.equal(*(next(Batches(split, STRETCH, chosen).epoch(epoch))[1] for epoch in (1, 2)))
     with pytest.raises(SoagError, match="over 3 processes"):
-        Batches(split, chosen, 0, 3)
+        Batches(split, STRETCH, chosen, 0, 3)
 
 
 def test_only_a_default_batch_shrinks_on_a_small_set():
-    sizes = [Batches(numbered_split(count), settings()).size for count in (5, 100, 1024, 5000)]
+    sizes = [Batches(numbered_split(count), STRETCH, settings()).size for count in (5, 100, 1024, 5000)]
     assert sizes == [5, 16, 64, 128]
-    assert Batches(numbered_split(1024), settings(batch_size=128)).size == 128
+    assert Batches(numbered_split(1024), STRETCH, settings(batch_size=128)).size == 128

@@ -7,6 +7,7 @@ from torch import nn
 
 import soag_net
 from soag_kernels import FusedSoAG, SoAG
+from soag_net.heads import HEADS, RootNorm
 
 
 def parameters(model):
@@ -37,6 +38,33 @@ def test_bad_sizes_are_named():
         soag_net.ResNet(21)
     with pytest.raises(ValueError, match="num_classes is 0"):
         soag_net.resnet20(0)
+    with pytest.raises(ValueError, match="head is 'third-order'"):
+        soag_net.resnet20(head="third-order")
+
+
+@pytest.mark.parametrize(
+    ("head", "own"), [("second-order", 2 * 24 * 10), ("first-order", 2 * 24 * 10), ("conv", 24 * 10)]
+)
+def test_a_head_replaces_the_average_and_feeds_the_classifier(head, own):
+    model = soag_net.soag_resnet20(7, width=4, head=head, head_width=24, last_channels=8)
+    assert (parameters(model.head), model.classifier.in_features) == (own, 24)
+    model(torch.randn(3, 3, 8, 8)).square().sum().backward()
+    assert all(p.grad.abs().sum() > 0 for p in model.head.parameters())
+
+
+def test_the_heads_control_lacks_exactly_the_covariance():
+    full, control = (HEADS[name](4, 6, norm_layer=None).double() for name in ("second-order", "first-order"))
+    control.load_state_dict(full.state_dict())
+    x = torch.randn(5, 4, 3, 3, dtype=torch.float64)
+    a, b = (part - part.mean((2, 3), keepdim=True) for part in (full.proj_a(x), full.proj_b(x)))
+    torch.testing.assert_close(full(x) - control(x), (a * b).mean((2, 3)))
+
+
+def test_the_root_is_signed_and_has_a_finite_gradient_at_zero():
+    z = torch.tensor([[-100.0, 0.0, 400.0]], requires_grad=True)
+    root = RootNorm(3).eval()(z)
+    root.sum().backward()
+    assert root[0].tolist() == pytest.approx([-10, 0, 20], rel=1e-3) and z.grad[0, 1] == pytest.approx(10, rel=1e-3)
 
 
 def test_soag_layers_keep_their_own_initialisation():
@@ -109,9 +137,9 @@ def test_the_networks_need_only_torch_and_the_command_names_its_extra():
     script = """
 import sys
 sys.path[:0] = sys.argv[1:]
-sys.modules.update(dict.fromkeys(["torchvision", "PIL", "matplotlib", "tqdm"]))
+sys.modules.update(dict.fromkeys(["torchvision", "PIL", "matplotlib", "tqdm", "timm", "psutil"]))
 import soag_net.cli
-print(soag_net.resnet20().classifier)
+print(soag_net.soag_resnet20(pretrained=True).classifier)
 sys.exit(soag_net.cli.main(["eval", "run", "--data", "cifar10"]))
 """
     done = subprocess.run([sys.executable, "-c", script, *sys.path], capture_output=True, text=True)

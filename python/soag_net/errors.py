@@ -1,5 +1,26 @@
-"""The one exception that the command reports without a traceback."""
+"""What the command tells its user besides results: errors without a traceback, and notes."""
+
+import os
+import sys
+from collections.abc import Sequence
+
+import torch
 
 
 class SoagError(Exception):
     """Something the user can put right. The message names the cause."""
+
+
+def is_out_of_memory(error: BaseException) -> bool:
+    """On a CPU, torch and oneDNN raise a plain RuntimeError."""
+    signs = ("DefaultCPUAllocator", "bad_alloc", "could not create a primitive", "could not allocate")
+    return isinstance(error, MemoryError | torch.OutOfMemoryError) or any(sign in str(error) for sign in signs)
+
+
+def note(message: str) -> None:
+    if os.environ.get("RANK", "0") == "0":  # Under torchrun, every process reads the data.
+        print(message, file=sys.stderr)
+
+
+def some(names: Sequence[str], limit: int = 5) -> str:
+    return ", ".join(names[:limit]) + (f" and {len(names) - limit:,} more" if len(names) > limit else "")

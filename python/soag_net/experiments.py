@@ -6,13 +6,14 @@ A row of a grid is a model with options of its own, as in `soag_resnet20,width=2
 import argparse
 from dataclasses import dataclass
 
-from . import MODELS
 from .errors import SoagError
-from .settings import GATE_OPTIONS, Options, add_options, given_options, has_gate
+from .networks import NETWORKS
+from .options import add_options, given_options
+from .settings import Options, without_effect
 
 # Two more families that a row can name: SoAG as the paper's poster draws it, and ours without the covariance term.
 FAMILIES: dict[str, Options] = {
-    "poster": {"width": 512, "gate_norm": "none", "gate_bias": None, "gate_weight_decay": None},
+    "poster": {"width": 512, "gate_norm": "none", "gate_bias": None, "gate_weight_decay": None, "head": "none"},
     "control": {"layer": "first-order"},
 }
 
@@ -72,7 +73,7 @@ def row_options(row: str, shared: Options) -> Options:
     name, *pairs = row.split(",")
     family, _, backbone = name.partition("_")
     model = f"soag_{backbone}" if family in FAMILIES else name
-    if model not in MODELS:
+    if model not in NETWORKS:
         raise SoagError(f"{name} is not a model; expected [se_|sort_|soag_|poster_|control_]resnet{{20,32,44,56,110}}")
     parser = argparse.ArgumentParser(add_help=False, allow_abbrev=False, exit_on_error=False)
     add_options(parser)
@@ -84,5 +85,6 @@ def row_options(row: str, shared: Options) -> Options:
         raise SoagError(f"in {row}: {unknown[0]} is not a setting; expected one such as width=256")
     if "holdout" in own:
         raise SoagError(f"in {row}: the rows of a table are scored on the same images, so give --holdout to all")
-    shared = {key: value for key, value in shared.items() if has_gate(model) or key not in GATE_OPTIONS}
-    return shared | FAMILIES.get(family, {}) | given_options(own) | {"model": model}
+    inherited, chosen = shared | FAMILIES.get(family, {}), given_options(own) | {"model": model}
+    useless = without_effect(inherited | chosen)
+    return {key: value for key, value in inherited.items() if key not in useless} | chosen

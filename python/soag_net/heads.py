@@ -1,5 +1,7 @@
 """What a network can put between its last stage and its classifier, in place of the average over pixels."""
 
+from collections.abc import Callable
+
 import torch
 from torch import Tensor, nn
 
@@ -9,7 +11,7 @@ from soag_kernels import SecondOrderPool
 class FirstOrderPool(SecondOrderPool):
     """A control: the head without the covariance term, so z = (A μ + a) ⊙ (B μ + b). Its parameters are the same."""
 
-    def forward(self, x: Tensor) -> Tensor:
+    def forward(self, x: Tensor) -> Tensor:  # type: ignore[override]  # It takes no mask.
         return self.norm(product_of_means(self.proj_a, self.proj_b, x))
 
 
@@ -33,4 +35,8 @@ def conv_head(channels: int, width: int, norm_layer: object = None) -> nn.Module
     return nn.Sequential(conv, nn.BatchNorm2d(width), nn.ReLU(inplace=True), nn.AdaptiveAvgPool2d(1), nn.Flatten())
 
 
-HEADS = {"second-order": SecondOrderPool, "first-order": FirstOrderPool, "conv": conv_head}
+HEADS: dict[str, Callable[..., nn.Module]] = {
+    "second-order": SecondOrderPool,
+    "first-order": FirstOrderPool,
+    "conv": conv_head,
+}

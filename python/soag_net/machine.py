@@ -16,13 +16,19 @@ from soag_kernels.measure import keep_pages
 from .errors import SoagError
 
 T = TypeVar("T")
+MAX_WORKERS = 8
 CONTAINER_LIMITS = [Path("/sys/fs/cgroup/memory.max"), Path("/sys/fs/cgroup/memory/memory.limit_in_bytes")]
 
 
 def host_memory() -> int:
-    """Free bytes. psutil sees the host's, so a container's limit is read as well."""
+    """Free bytes. psutil sees the host's, so a container's limit and `ulimit -v` are read as well."""
+    process = psutil.Process()
+    used, free = process.memory_info(), [psutil.virtual_memory().available]
     limits = [path.read_text().strip() for path in CONTAINER_LIMITS if path.exists()]
-    return min([psutil.virtual_memory().available, *(int(limit) for limit in limits if limit.isdigit())])
+    free += [int(limit) - used.rss for limit in limits if limit.isdigit()]
+    if hasattr(psutil, "RLIMIT_AS") and (limit := process.rlimit(psutil.RLIMIT_AS)[0]) != psutil.RLIM_INFINITY:
+        free.append(limit - used.vms)
+    return max(min(free), 0)
 
 
 def reuse_memory() -> None:
@@ -67,13 +73,19 @@ class Machine:
             return torch.cuda.get_device_name(self.device)
         return f"the CPU with {threads} thread{'s' * (threads > 1)}"
 
-    def require_memory(self, needed: int, what: str, advice: str, *, on_host: bool = True) -> None:
-        """Refuses a need, in bytes for each process, that the device (and the host, if it passes there) cannot meet."""
+    @property
+    def workers(self) -> int:
+        """The processes that decode streamed images. On a CPU they share the cores with the network."""
+        if self.device.type == "cuda":
+            return min((os.cpu_count() or 1) // self.processes, MAX_WORKERS)
+        return min(torch.get_num_threads() // 2, MAX_WORKERS)
+
+    def free_memory(self, *, on_host: bool = True) -> int:
+        """Bytes for each process on the device, and on the host if they pass through it."""
         free = [torch.cuda.mem_get_info(self.device)[0]] if self.device.type == "cuda" else []
         if on_host or not free:
             free.append(host_memory() // int(os.environ.get("LOCAL_WORLD_SIZE", 1)))
-        if needed > 0.8 * min(free):
-            raise SoagError(f"{what} need {needed / 2**30:.1f} GiB, and {min(free) / 2**30:.1f} GiB is free; {advice}")
+        return min(free)
 
     @contextmanager
     def joined(self) -> Iterator[None]:

@@ -1,6 +1,7 @@
 """The CIFAR ResNets of the SoAG paper: plain, with squeeze-and-excitation, with SORT, and with SoAG."""
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
@@ -61,7 +62,7 @@ class SORTBlock(Block):
 class FirstOrderSoAG(SoAG):
     """A control: SoAG without the covariance term, so z = (A μ + a) ⊙ (B μ + b). Its parameters are the same."""
 
-    def forward(self, x: Tensor) -> Tensor:
+    def forward(self, x: Tensor) -> Tensor:  # type: ignore[override]  # It takes no mask.
         # The gate keeps its parameters' type under autocast, as FusedSoAG's does, so that only z differs.
         with torch.autocast(x.device.type, enabled=False):
             z = product_of_means(self.proj_a, self.proj_b, x)
@@ -141,3 +142,18 @@ def soag_resnet(
         return layer(channels, width, norm_layer=norm_layer, gate_bias=gate_bias)
 
     return ResNet(depth, num_classes, attention=attention, **options)
+
+
+_FAMILIES: dict[str, Callable[..., ResNet]] = {
+    "resnet": ResNet,
+    "se_resnet": partial(ResNet, block=SEBlock),
+    "sort_resnet": partial(ResNet, block=SORTBlock),
+    "soag_resnet": soag_resnet,
+}
+NETWORKS = {f"{family}{depth}": partial(build, depth) for family, build in _FAMILIES.items() for depth in DEPTHS}
+
+
+def classifier_of(model: Any) -> nn.Module:
+    """The last layer of one of our networks or timm's. A distilled transformer has two."""
+    last = model.classifier if isinstance(model, ResNet) else model.get_classifier()
+    return last if isinstance(last, nn.Module) else nn.ModuleList(last)

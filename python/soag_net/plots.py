@@ -1,6 +1,7 @@
-"""Draws training curves and accuracy against width, as PNG bytes."""
+"""Draws training curves, accuracy against width or cost, and confusion matrices, as PNG bytes."""
 
 import io
+import warnings
 from collections.abc import Mapping, Sequence
 
 import matplotlib
@@ -17,6 +18,7 @@ STYLE = {
     "axes.spines.right": False,
     "legend.frameon": False,
 }
+MARKERS = "osD^vP*"  # Seven, against ten colours, so that 70 rows all differ.
 styled = matplotlib.rc_context(STYLE)  # type: ignore[arg-type]
 
 
@@ -26,8 +28,14 @@ def accuracy_name(held_out: bool) -> str:
 
 def _png(figure: Figure) -> bytes:
     buffer = io.BytesIO()
-    figure.savefig(buffer, format="png", dpi=100)
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "Glyph")  # A name in a script that the font lacks is drawn as boxes.
+        figure.savefig(buffer, format="png", dpi=100)
     return buffer.getvalue()
+
+
+def _label(name: str) -> str:
+    return name.encode(errors="replace").decode()  # A folder's name need not be valid UTF-8.
 
 
 @styled
@@ -42,8 +50,7 @@ def plot_curves(series: Mapping[str, Sequence[Metrics]], held_out: bool) -> byte
             axes.plot(range(1, len(values) + 1), values, "--" if index >= 10 else "-", marker=marker)
         axes.set(xlabel="epoch", ylabel=label)
         axes.xaxis.set_major_locator(MaxNLocator(integer=True, min_n_ticks=1))
-    names = [name.encode(errors="replace").decode() for name in series]  # A folder's name need not be valid UTF-8.
-    figure.legend(axes.lines, names, loc="outside upper center", ncols=2)
+    figure.legend(axes.lines, list(map(_label, series)), loc="outside upper center", ncols=2)
     return _png(figure)
 
 
@@ -65,4 +72,39 @@ def plot_widths(
         axes.minorticks_off()
         axes.set(xlabel="width", ylabel=label)
         axes.legend()
+    return _png(figure)
+
+
+@styled
+def plot_costs(points: Mapping[str, tuple[float, Sequence[float]]], cost: str, held_out: bool) -> bytes:
+    """Accuracy against a cost: a marker at each name's mean, and a dot for each of its runs."""
+    figure = Figure((9, max(4.2, 0.6 + 0.25 * len(points))), layout="constrained")
+    axes = figure.subplots()
+    for index, (name, (x, scores)) in enumerate(points.items()):
+        colour, marker = f"C{index % 10}", MARKERS[index % len(MARKERS)]
+        axes.plot(x, np.mean(scores), marker, color=colour, markersize=8, label=_label(name))
+        axes.plot([x] * len(scores), scores, ".", color=colour, alpha=0.5)
+    axes.set(xlabel=cost, ylabel=f"{accuracy_name(held_out)} (%)")
+    figure.legend(loc="outside right upper")
+    return _png(figure)
+
+
+@styled
+def plot_confusion(counts: np.ndarray, totals: np.ndarray, names: Sequence[str], title: str) -> bytes:
+    """`counts[true, predicted]`, shaded by its share of the true class's total."""
+    few = len(names) <= 20
+    side = 3.5 + (0.35 if few else 0.13) * len(names)
+    figure = Figure((side + 1, side), layout="constrained")
+    axes, shares = figure.subplots(), 100 * counts / np.maximum(totals, 1)[:, None]
+    figure.colorbar(
+        axes.imshow(shares, cmap="Blues", vmin=0, vmax=100), label="share of the true class (%)", shrink=0.7
+    )
+    labels = [_label(name if len(name) <= 24 else f"{name[:12]}…{name[-11:]}") for name in names]
+    axes.set_xticks(range(len(names)), labels, rotation=90, fontsize=9 if few else 7)
+    axes.set_yticks(range(len(names)), labels, fontsize=9 if few else 7)
+    for row, column in np.argwhere(counts) if few else ():
+        colour = "white" if shares[row, column] > 50 else "black"
+        axes.text(column, row, str(counts[row, column]), color=colour, ha="center", va="center", fontsize=8)
+    axes.set(xlabel="predicted class", ylabel="true class", title=title)
+    axes.grid(False)
     return _png(figure)

@@ -1,10 +1,7 @@
 """`soag reproduce`: runs what a grid still lacks, times its networks, and writes the report."""
 
 import json
-import subprocess
-import sys
 from collections.abc import Sequence
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 from dataclasses import asdict, replace
 from functools import partial
@@ -15,15 +12,17 @@ import torch
 from soag_kernels.measure import take_turns, typical_times
 
 from . import runs
-from .batches import normalise
-from .data import load_data
-from .errors import SoagError
+from .data import load_data, require_data
+from .errors import SoagError, note
 from .experiments import EXPERIMENTS, row_options
+from .folders import require_no_data_in
+from .jobs import train_all
 from .machine import Machine
+from .named_sets import NAMED_SETS
+from .preparation import normalise
 from .report import STEP_TIMES, Results, write_report
-from .settings import GATE_OPTIONS, Options, data_name, flag, has_gate, require_same, resolve
+from .settings import HEAD_OPTIONS, Options, Settings, data_name, flag, require_same, resolve, without_effect
 from .trainer import Trainer
-from .training import train
 
 TIMED_STEPS = 41  # Rows differ by a few percent, and single steps by tens.
 
@@ -52,13 +51,21 @@ def reproduce(
     }
     for options in grid.values():
         resolve(options, machine.precision)
+    for source in data:
+        require_data(source)
+        require_no_data_in(out, source)
     with ExitStack() as cleanup:
         cleanup.callback(runs.lock(out).release)
-        failures = []
-        if "training" not in skip:
-            failures = _train_all(_pending(grid, shared, out, machine), out, jobs, machine)
+        records, strays = _records(out)
+        for folder in strays:
+            note(f"Leaving out {folder}, as the run in it belongs in a folder of another name.")
+        finished = {folder for folder, record in records.items() if record.finished}
+        pending = {} if "training" in skip else {folder: grid[folder] for folder in grid if folder not in finished}
+        _require_same_settings(records, rows, shared, given_only="training" in skip)
+        _require_same_data(records, data, list(pending.values()), machine)
+        failures = train_all(pending, out, jobs, machine)
         results: Results = {}
-        for folder, record in _records(out).items():
+        for folder, record in _records(out)[0].items():
             if record.finished:
                 results.setdefault(folder.parents[1].name, {}).setdefault(folder.parent.name, []).append(record)
         if results and "timing" not in skip:
@@ -76,60 +83,62 @@ def _run_options(row: str, source: str, seed: int, shared: Options) -> Options:
     return options
 
 
-def _records(out: Path) -> dict[Path, runs.Record]:
-    return {path.parent: runs.read_record(path.parent) for path in sorted(out.glob(f"*/*/seed*/{runs.SUMMARY}"))}
+def _belongs(folder: Path, record: runs.Record) -> bool:
+    """Whether the folder's names describe its run, which those of a copy such as "seed0 copy" do not."""
+    stored = asdict(record.settings)
+    try:
+        named = row_options(folder.parent.name, {})
+    except SoagError:
+        return False
+    same = folder.name == f"seed{stored['seed']}" and folder.parents[1].name == stored["data"]
+    return same and named["model"] == stored["model"]
 
 
-def _pending(grid: dict[Path, Options], shared: Options, out: Path, machine: Machine) -> dict[Path, Options]:
-    """The unfinished runs. First makes sure that their data loads, and that they compare with the runs in `out`."""
-    records = _records(out)
+def _records(out: Path) -> tuple[dict[Path, runs.Record], list[Path]]:
+    """The grid's runs, and the folders of any others."""
+    found = {path.parent: runs.read_record(path.parent) for path in sorted(out.glob(f"*/*/seed*/{runs.SUMMARY}"))}
+    records = {folder: record for folder, record in found.items() if _belongs(folder, record)}
+    return records, [folder for folder in found if folder not in records]
+
+
+def _require_same_settings(
+    records: dict[Path, runs.Record], rows: Sequence[str], shared: Options, *, given_only: bool
+) -> None:
+    """A command that trains must resolve to the stored runs' settings. One that only reports may leave them open."""
+    every_row = [row_options(row, shared) for row in {*rows, *(folder.parent.name for folder in records)}]
+    for name in HEAD_OPTIONS:
+        if name in shared and not any(options.get(name) == shared[name] for options in every_row):
+            raise SoagError(f"{flag(name, shared[name])} applies to none of the rows")
     for folder, record in records.items():
         stored = record.settings
-        wanted = asdict(resolve(_run_options(folder.parent.name, stored.data, stored.seed, shared), stored.precision))
-        ignored = ["min_steps", *([] if has_gate(stored.model) else GATE_OPTIONS)]
+        wanted = _run_options(folder.parent.name, stored.data, stored.seed, shared)
+        if not given_only:
+            wanted = asdict(resolve(wanted, stored.precision))
+        ignored = ["min_steps", *without_effect(asdict(stored)), *(["precision"] if given_only else [])]
         require_same(stored, {key: value for key, value in wanted.items() if key not in ignored}, folder)
-    pending = {
-        folder: options for folder, options in grid.items() if not (folder in records and records[folder].finished)
-    }
-    checked = set()
-    for options in pending.values():
-        settings = resolve(options, machine.precision)
-        if (key := (settings.data, settings.image_size)) in checked:
+
+
+def _require_same_data(
+    records: dict[Path, runs.Record], data: Sequence[str], pending: Sequence[Options], machine: Machine
+) -> None:
+    """Makes sure that the data loads, and is what the stored runs had. A named set is fetched only to train on it."""
+    fingerprints: dict[tuple[str, int, int, bool], str] = {}
+
+    def fingerprint(source: str, settings: Settings) -> str:
+        key = (source, settings.image_size, settings.holdout, settings.svhn_extra)
+        if key not in fingerprints:
+            fingerprints[key] = load_data(source, settings, machine).fingerprint
+        return fingerprints[key]
+
+    for source in data:
+        if source in NAMED_SETS and not any(options["data"] == source for options in pending):
             continue
-        checked.add(key)
-        fingerprint = load_data(options["data"], settings, machine).fingerprint
         for folder, record in records.items():
-            same_name = (record.settings.data, record.settings.image_size) == key
-            if same_name and record.summary["data_fingerprint"] != fingerprint:
-                raise SoagError(f"--data {options['data']} holds other images than the run in {folder} was trained on")
-    return pending
-
-
-def _train_all(pending: dict[Path, Options], out: Path, jobs: int, machine: Machine) -> list[str]:
-    """Returns a line for each run that failed. One that diverges does not stop the others."""
-    threads = max(torch.get_num_threads() // jobs, 1)
-
-    def here(folder: Path) -> str | None:
-        print(f"\n{folder.relative_to(out)}", flush=True)
-        try:
-            train(pending[folder], folder, True, replace(machine, threads=threads))
-        except SoagError as error:
-            return f"{folder}: {error}"
-        return None
-
-    def in_a_process(folder: Path) -> str | None:
-        options = pending[folder] | {"out": folder, "resume": True, "threads": threads, "device": machine.device}
-        options |= {"data_dir": machine.data_dir} | ({"compile": True} if machine.compile else {})
-        command = [sys.executable, "-m", "soag_net", "train", *(flag(*item) for item in options.items())]
-        line = ""
-        with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True) as process:
-            for line in process.stdout or ():
-                print(f"{folder.relative_to(out)}: {line}", end="", flush=True)
-        return f"{folder}: exit status {process.returncode} after: {line.strip()}" if process.returncode else None
-
-    with ThreadPoolExecutor(jobs) as pool:
-        outcomes = map(here, pending) if jobs == 1 else pool.map(in_a_process, pending)
-        return [failure for failure in outcomes if failure]
+            same_name = record.settings.data == data_name(source)
+            if same_name and record.summary["data_fingerprint"] != fingerprint(source, record.settings):
+                raise SoagError(f"--data {source} holds other images than the run in {folder} was trained on")
+    for options in pending:
+        fingerprint(options["data"], resolve(options, machine.precision))
 
 
 def _time_steps(results: Results, precision: str, machine: Machine) -> dict[str, object]:

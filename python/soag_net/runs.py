@@ -11,15 +11,13 @@ from typing import Any
 import torch
 from filelock import BaseFileLock, FileLock, Timeout
 
+from .checkpoints import CHECKPOINT, Checkpoint
 from .errors import SoagError
 from .plots import plot_curves
 from .settings import Settings
 
-FORMAT_VERSION = 1
-CHECKPOINT, METRICS, SUMMARY, CURVES = "checkpoint.pt", "metrics.jsonl", "run.json", "curves.png"
+METRICS, SUMMARY, CURVES = "metrics.jsonl", "run.json", "curves.png"
 SUMMARY_KEYS = ("format_version", "settings", "classes", "parameters", "held_out", "data_fingerprint")
-
-Checkpoint = dict[str, Any]
 
 
 def write_atomically(path: Path, content: bytes) -> None:
@@ -70,32 +68,6 @@ def write_readable(folder: Path, checkpoint: Checkpoint) -> None:
     title = "{model} on {data}".format(**checkpoint["settings"])
     write_atomically(folder / CURVES, plot_curves({title: [checkpoint["metrics"]]}, checkpoint["held_out"]))
     write_atomically(folder / METRICS, "".join(json.dumps(row) + "\n" for row in checkpoint["metrics"]).encode())
-
-
-def load(folder: Path) -> Checkpoint:
-    """Reads a run's checkpoint, given its folder or the file itself."""
-    path = folder if folder.is_file() else folder / CHECKPOINT
-    if not path.is_file():
-        raise SoagError(f"there is no {path}; expected a folder that `soag train` wrote")
-    with path.open("rb") as file:
-        try:
-            checkpoint = torch.load(file, map_location="cpu", weights_only=True)
-        except Exception:  # A damaged archive or pickle raises many types.
-            checkpoint = None
-    if not isinstance(checkpoint, dict) or "format_version" not in checkpoint:
-        raise SoagError(f"{path} is damaged, or is not a checkpoint from `soag train`")
-    if checkpoint["format_version"] != FORMAT_VERSION:
-        raise SoagError(f"{path} has format version {checkpoint['format_version']}, expected {FORMAT_VERSION}")
-    return checkpoint
-
-
-def export(folder: Path, out: Path) -> None:
-    """Copies a run without what only a resume needs: the optimiser's state and the data's path."""
-    checkpoint = load(folder)
-    checkpoint.pop("resume", None)
-    require_no_run(out, "export to another folder")
-    out.mkdir(parents=True, exist_ok=True)
-    save(out, checkpoint)
 
 
 @dataclass(frozen=True)

@@ -1,10 +1,8 @@
-"""What defines a run: its settings, their command-line options and defaults, and the network that they describe."""
+"""What defines a run: its settings, their defaults, and the network that they describe."""
 
-import argparse
 import inspect
 import os
-from collections.abc import Callable
-from dataclasses import dataclass, fields
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -12,9 +10,11 @@ from torch import nn
 
 from soag_kernels import FusedSoAG, SoAG
 
-from . import MODELS, FirstOrderSoAG, ResNet, soag_resnet
+from . import backbones
 from .errors import SoagError
-from .heads import HEADS, RootNorm
+from .heads import RootNorm
+from .networks import NETWORKS, FirstOrderSoAG, soag_resnet
+from .preparation import Preparation
 
 Options = dict[str, Any]  # The settings that a user gave, by field name. Here `data` is a name or a whole path.
 
@@ -22,6 +22,19 @@ NORMS: dict[str, type[nn.Module] | None] = {"none": None, "batch": nn.BatchNorm1
 HEAD_NORMS = NORMS | {"root": RootNorm}
 LAYERS = {"fused": FusedSoAG, "reference": SoAG, "first-order": FirstOrderSoAG}
 GATE_OPTIONS = ("width", "gate_norm", "gate_bias", "gate_weight_decay", "layer")
+HEAD_OPTIONS = ("head", "head_width", "head_norm", "dropout", "last_channels")
+SHAPE_OPTIONS = (
+    "model",
+    "width",
+    "gate_norm",
+    "head",
+    "head_width",
+    "head_norm",
+    "last_channels",
+)  # Weights fit these.
+SMALLEST_BATCH = 16  # Below this, batch statistics are too noisy to train on.
+FULL_RATE_BATCH = 32  # A smaller batch gets a smaller rate. At 4, the recipe's own rate cost 12 points.
+RATE_WITHOUT_BATCH_NORM = 1e-4  # The usual rate for fine-tuning transformers and ConvNeXts.
 WORDS_FOR_NONE = {"gate_bias": "none", "gate_weight_decay": "same"}
 RECIPES: dict[str, Options] = {
     "default": {
@@ -45,6 +58,18 @@ RECIPES: dict[str, Options] = {
         "min_steps": 1,
         "label_smoothing": 0.0,
         "padding": "constant",
+    },
+    "fine-tune": {
+        "epochs": 5,
+        "schedule": "one-cycle",
+        "optimizer": "adamw",
+        "lr": 8e-4,
+        "nesterov": False,
+        "weight_decay": 0.05,
+        "batch_size": 32,
+        "min_steps": 16,
+        "label_smoothing": 0.1,
+        "padding": "reflect",
     },
 }
 RECIPES["muon"] = RECIPES["default"] | {"optimizer": "muon"}
@@ -83,25 +108,29 @@ class Settings:
     head_norm: str = "batch"
     dropout: float = 0.0
     last_channels: int = 64
+    init: str | None = None  # The name of the run whose weights it starts from, without a path.
 
-    def build(self, num_classes: int) -> ResNet:
-        options: Options = {
-            "head": None if self.head == "none" else self.head,
-            "head_width": self.head_width,
-            "head_norm": HEAD_NORMS[self.head_norm],
-            "dropout": self.dropout,
-            "last_channels": self.last_channels,
-        }
-        if not has_gate(self.model):
-            return MODELS[self.model](num_classes, **options)
-        return MODELS[self.model](
-            num_classes,
-            width=self.width,
-            norm_layer=NORMS[self.gate_norm],
-            gate_bias=self.gate_bias,
-            layer=LAYERS[self.layer],
-            **options,
-        )
+    def network_options(self) -> Options:
+        """The arguments of a CIFAR network's constructor."""
+        options: Options = {name: getattr(self, name) for name in HEAD_OPTIONS}
+        options |= {"head": None if self.head == "none" else self.head, "head_norm": HEAD_NORMS[self.head_norm]}
+        return options | (self._gate_options() if has_gate(self.model) else {})
+
+    def _gate_options(self) -> Options:
+        norm_layer, layer = NORMS[self.gate_norm], LAYERS[self.layer]
+        return {"width": self.width, "norm_layer": norm_layer, "gate_bias": self.gate_bias, "layer": layer}
+
+    def build(self, num_classes: int, *, pretrained: bool = False) -> nn.Module:
+        """Only a `pretrained` timm model needs the network."""
+        if not backbones.is_timm(self.model):
+            return NETWORKS[self.model](num_classes, **self.network_options())
+        gate = None if self.layer == "none" else self._gate_options()
+        return backbones.build(self.model, num_classes, self.image_size, self.dropout, gate, pretrained)
+
+    def preparation(self) -> Preparation:
+        if backbones.is_timm(self.model):
+            return backbones.preparation(self.model, self.image_size)
+        return Preparation(self.image_size)
 
 
 def has_gate(model: str) -> bool:
@@ -112,15 +141,49 @@ def data_name(data: str) -> str:
     return os.path.basename(os.path.abspath(data))
 
 
-def resolve(options: Options, precision: str) -> Settings:
-    """Fills in what `options` leaves open. `precision` is the one that suits the device."""
+def without_effect(options: Options) -> dict[str, str]:
+    """The settings that the network of `options` has no use for, each with the reason."""
+    model, head = options["model"], options.get("head", "none")
+    reasons: dict[str, str] = {}
+    if backbones.is_timm(model):
+        reason = f"is for the CIFAR networks, and --model is {model}"
+        reasons |= dict.fromkeys(("head", "head_width", "head_norm", "last_channels"), reason)
+        if options.get("layer") == "none":
+            reasons |= {name: "is for SoAG layers, and --layer is none" for name in GATE_OPTIONS if name != "layer"}
+        return reasons
+    if not has_gate(model):
+        reasons |= dict.fromkeys(GATE_OPTIONS, f"is for the soag_resnet models and timm's, and --model is {model}")
+    if head == "none":
+        reasons |= dict.fromkeys(("head_width", "head_norm"), "needs a --head, such as second-order")
+    if head == "conv":
+        reasons["head_norm"] = "is not for --head conv, which has its own norm"
+    return reasons
+
+
+def _require_sense(options: Options) -> None:
     if missing := [f"--{name}" for name in ("model", "data") if name not in options]:
         raise SoagError(f"a new run needs {' and '.join(missing)}")
-    if not has_gate(options["model"]) and (unused := [flag(n, options[n]) for n in GATE_OPTIONS if n in options]):
-        raise SoagError(f"{unused[0]} is for the soag_resnet models, and --model is {options['model']}")
+    model, layer = options["model"], options.get("layer")
+    if model not in NETWORKS and not backbones.is_timm(model):
+        raise SoagError(f"--model is {model}, expected timm/NAME or one of {', '.join(NETWORKS)}")
+    for name, reason in without_effect(options).items():
+        if name in options:
+            raise SoagError(f"{flag(name, options[name])} {reason}")
+    if layer == "none" and has_gate(model):
+        raise SoagError(f"--layer=none is for timm models; without its layers, {model} is --model {model[5:]}")
+    if layer == "first-order" and not has_gate(model):
+        raise SoagError(f"--layer=first-order is for the soag_resnet models, and --model is {model}")
+    if options.get("recipe") == "muon" and backbones.is_timm(model):
+        raise SoagError(f"--recipe=muon is for the CIFAR networks, and --model is {model}")
     if options.get("svhn_extra") and options["data"] != "svhn":
         raise SoagError(f"--svhn-extra is for --data svhn, and --data is {options['data']}")
-    recipe, data = options.get("recipe", "default"), data_name(options["data"])
+
+
+def resolve(options: Options, precision: str) -> Settings:
+    """Fills in what `options` leaves open. `precision` is the one that suits the device."""
+    _require_sense(options)
+    timm, data = backbones.is_timm(options["model"]), data_name(options["data"])
+    recipe = options.get("recipe", "fine-tune" if timm else "default")
     gate = {name: parameter.default for name, parameter in inspect.signature(soag_resnet).parameters.items()}
     defaults: Options = RECIPES[recipe] | {
         "recipe": recipe,
@@ -130,9 +193,16 @@ def resolve(options: Options, precision: str) -> Settings:
         "gate_norm": next(name for name, norm in NORMS.items() if norm is gate["norm_layer"]),
         "gate_bias": gate["gate_bias"],
     }
+    if timm:
+        defaults |= backbones.GATE_DEFAULTS | {"image_size": backbones.preparation(options["model"]).size}
+    if timm and recipe == "fine-tune" and "lr" not in options and not backbones.has_batch_norm(options["model"]):
+        defaults["lr"] = RATE_WITHOUT_BATCH_NORM
     if "batch_size" in options:
         defaults["min_steps"] = 1
-    return Settings(**{**defaults, **options, "data": data})
+        if options["batch_size"] < FULL_RATE_BATCH:
+            defaults["lr"] *= options["batch_size"] / defaults["batch_size"]
+    init = data_name(options["init"]) if options.get("init") else None
+    return Settings(**{**defaults, **options, "data": data, "init": init})
 
 
 def flag(name: str, value: Any) -> str:
@@ -140,11 +210,12 @@ def flag(name: str, value: Any) -> str:
     option = name.replace("_", "-")
     if isinstance(value, bool):
         return f"--{option}" if value else f"--no-{option}"
-    return f"--{option}={WORDS_FOR_NONE[name] if value is None else value}"
+    return f"--{option}={WORDS_FOR_NONE.get(name, 'none') if value is None else value}"
 
 
 def require_same(stored: Settings, options: Options, folder: Path) -> None:
     """Names each option that differs from a stored run's. The data is compared elsewhere, by its content."""
+    options = options | ({"init": data_name(options["init"])} if options.get("init") else {})
     changes = [
         f"it has {flag(name, getattr(stored, name))}, not {flag(name, value)}"
         for name, value in options.items()
@@ -152,70 +223,3 @@ def require_same(stored: Settings, options: Options, folder: Path) -> None:
     ]
     if changes:
         raise SoagError(f"{folder} holds a run with other settings: {'; '.join(changes)}")
-
-
-def bounded(kind: type, low: float, high: float, none: str | None = None) -> Callable[[str], Any]:
-    """An argparse type: a number from `low` to `high`, or the word `none`."""
-
-    def parse(text: str) -> Any:
-        if text == none:
-            return None
-        try:
-            if low <= kind(text) <= high:
-                return kind(text)
-        except ValueError:
-            pass
-        expected = f"{'a whole' if kind is int else 'a'} number from {low} to {high}" + (f", or {none}" if none else "")
-        raise argparse.ArgumentTypeError(f"got {text!r}, expected {expected}")
-
-    return parse
-
-
-SEED = bounded(int, 0, 2**32 - 1)
-
-
-def add_options(parser: argparse.ArgumentParser) -> None:
-    """Adds the settings other than model, data and seed. Those that are not given stay out of the namespace."""
-    switch = argparse.BooleanOptionalAction
-    add = parser.add_argument_group("training", argument_default=argparse.SUPPRESS).add_argument
-    add("--recipe", choices=RECIPES, help="default: SGD in one cycle; muon: the same with Muon; paper: the authors'")
-    add("--epochs", type=bounded(int, 1, 100_000), metavar="N", help="default: 30, or 250 with --recipe paper")
-    add("--lr", type=bounded(float, 0, 1e30), help="the highest learning rate")
-    add("--batch-size", type=bounded(int, 2, 65_536), metavar="N", help="over all processes together")
-    add("--weight-decay", type=bounded(float, 0, 1), metavar="X", help="default: the recipe's")
-    add("--label-smoothing", type=bounded(float, 0, 1), metavar="X", help="default: the recipe's")
-    add("--precision", choices=["fp32", "bf16"], help="default: bf16 where the hardware has it")
-
-    add = parser.add_argument_group("data", argument_default=argparse.SUPPRESS).add_argument
-    add("--image-size", type=bounded(int, 8, 1024), metavar="N", help="scale images to N × N (default: 32)")
-    add("--holdout", type=bounded(int, 0, 10**7), metavar="N", help="score on N training images, not on the test set")
-    add("--flip", action=switch, help="mirror images at random (default: yes, except for SVHN)")
-    add("--svhn-extra", action=switch, help="also train on SVHN's extra split")
-
-    add = parser.add_argument_group("SoAG layers", argument_default=argparse.SUPPRESS).add_argument
-    add("--width", type=bounded(int, 1, 8192), metavar="N", help="the number of second-order features")
-    add("--gate-norm", choices=NORMS, help="the norm on those features")
-    add(
-        "--gate-bias",
-        type=bounded(float, -100, 100, WORDS_FOR_NONE["gate_bias"]),
-        metavar="X|none",
-        help="start each gate at sigmoid(X); none: a random start",
-    )
-    add(
-        "--gate-weight-decay",
-        type=bounded(float, 0, 1, WORDS_FOR_NONE["gate_weight_decay"]),
-        metavar="X|same",
-        help="weight decay of the SoAG layers",
-    )
-    add("--layer", choices=LAYERS, help="reference: plain PyTorch; first-order: a control without the covariance term")
-
-    add = parser.add_argument_group("classifier", argument_default=argparse.SUPPRESS).add_argument
-    add("--head", choices=["none", *HEADS], help="what replaces average pooling; first-order and conv are controls")
-    add("--head-width", type=bounded(int, 1, 65_536), metavar="N", help="the number of features that the head gives")
-    add("--head-norm", choices=HEAD_NORMS, help="the norm on those features; root: a signed square root, then batch")
-    add("--dropout", type=bounded(float, 0, 0.99), metavar="X", help="the share of the classifier's inputs to drop")
-    add("--last-channels", type=bounded(int, 1, 4096), metavar="N", help="the last stage's channels (default: 64)")
-
-
-def given_options(args: argparse.Namespace) -> Options:
-    return {field.name: getattr(args, field.name) for field in fields(Settings) if hasattr(args, field.name)}

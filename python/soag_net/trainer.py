@@ -1,15 +1,21 @@
 """The network, its optimiser and its schedule: what one training step does."""
 
+from collections.abc import Sequence
+
 import torch
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
+from soag_kernels import FusedSoAG, SoAG
+
 from .machine import Machine
 from .muon import FilterMuon
+from .networks import classifier_of
 from .settings import Settings
 
 WARM_UP = 0.2
 FASTEST_CLIMB = 100  # Steps from 0 to the full rate. Reached in 5 steps, it left a SoAG network near chance.
+CLASSIFIER_BOOST, GATE_BOOST = 10, 1  # Their rates over the pretrained weights' rate.
 PAPER_EPOCHS, PAPER_DROP_EVERY = 250, 80
 
 
@@ -20,40 +26,51 @@ def learning_rate(settings: Settings, step: int, steps: int, batch: int) -> floa
         return peak * 0.1 ** (step * PAPER_EPOCHS // (steps * PAPER_DROP_EVERY))
     progress = (step + 0.5) / steps
     cycle = peak * min(progress / WARM_UP, (1 - progress) / (1 - WARM_UP))
-    return min(cycle, settings.lr * (step + 1) / FASTEST_CLIMB)
+    return cycle if settings.optimizer == "adamw" else min(cycle, settings.lr * (step + 1) / FASTEST_CLIMB)
 
 
-def step_memory(settings: Settings, batch: int) -> int:
-    """Bytes that a step keeps, at least: four maps a block, of 16 + 32 / 4 + 64 / 16 values for each input pixel."""
-    blocks = (int(settings.model.rpartition("resnet")[2]) - 2) // 6
-    return batch * settings.image_size**2 * 28 * 4 * blocks * (2 if settings.precision == "bf16" else 4)
+def _optimizer(model: nn.Module, settings: Settings, others: Sequence[Tensor]) -> torch.optim.Optimizer:
+    """For every parameter but `others`."""
+    gate = [p for module in model.modules() if isinstance(module, SoAG | FusedSoAG) for p in module.parameters()]
+    apart = {*gate, *others}
+    backbone = [p for p in model.parameters() if p not in apart]
+    gate_decay = settings.weight_decay if settings.gate_weight_decay is None else settings.gate_weight_decay
+    if settings.optimizer != "adamw":
+        groups = [
+            {"params": backbone, "weight_decay": settings.weight_decay},
+            {"params": gate, "weight_decay": gate_decay},
+        ]
+        return torch.optim.SGD(groups, momentum=0.9, nesterov=settings.nesterov, fused=True)
+    classifier = list(classifier_of(model).parameters())
+    parts = [
+        ([p for p in backbone if p not in set(classifier)], settings.weight_decay, 1),
+        (gate, gate_decay, GATE_BOOST),
+        (classifier, settings.weight_decay, CLASSIFIER_BOOST),
+    ]
+    groups = [
+        {"params": [p for p in params if (p.dim() > 1) == decays], "weight_decay": decay * decays, "boost": boost}
+        for params, decay, boost in parts
+        for decays in (True, False)
+    ]
+    return torch.optim.AdamW(groups, fused=True)
 
 
 class Trainer:
-    def __init__(self, settings: Settings, num_classes: int, machine: Machine) -> None:
+    def __init__(self, settings: Settings, num_classes: int, machine: Machine, *, pretrained: bool = False) -> None:
         self.settings, self.device = settings, machine.device
         torch.manual_seed(settings.seed)
-        self.model = settings.build(num_classes)
+        self.model = settings.build(num_classes, pretrained=pretrained)
         self.model.to(self.device, memory_format=torch.channels_last)  # type: ignore[call-overload]
-        gate = list(self.model.attention.parameters())
-        backbone = [p for name, p in self.model.named_parameters() if not name.startswith("attention.")]
-        self.muon = FilterMuon(self.model.stages, settings.weight_decay) if settings.optimizer == "muon" else None
-        if self.muon:
-            backbone = [p for p in backbone if not any(p is each for each in self.muon.filters)]
-        gate_decay = settings.weight_decay if settings.gate_weight_decay is None else settings.gate_weight_decay
-        self.optimizer = torch.optim.SGD(
-            [{"params": backbone, "weight_decay": settings.weight_decay}, {"params": gate, "weight_decay": gate_decay}],
-            momentum=0.9,
-            nesterov=settings.nesterov,
-            fused=True,
-        )
+        muon = settings.optimizer == "muon"
+        self.muon = FilterMuon(self.model.get_submodule("stages"), settings.weight_decay) if muon else None
+        self.optimizer = _optimizer(self.model, settings, self.muon.filters if self.muon else [])
         network = DistributedDataParallel(self.model) if machine.processes > 1 else self.model
         self.forward = torch.compile(network) if machine.compile else network
 
     def step(self, x: Tensor, labels: Tensor, lr: float) -> Tensor:
         """Returns the loss without waiting for the device."""
         for group in self.optimizer.param_groups:
-            group["lr"] = lr
+            group["lr"] = lr * group.get("boost", 1)
         with torch.autocast(self.device.type, torch.bfloat16, enabled=self.settings.precision == "bf16"):
             loss = nn.functional.cross_entropy(self.forward(x), labels, label_smoothing=self.settings.label_smoothing)
         loss.backward()

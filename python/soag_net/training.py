@@ -12,76 +12,92 @@ import torch
 from torch.optim.swa_utils import update_bn
 from tqdm import tqdm
 
-from . import runs
+from . import checkpoints, runs
+from .backbones import is_timm
 from .batches import Batches
-from .data import NAMED_SETS, load_data
-from .errors import SoagError
-from .inference import count_correct
+from .checkpoints import CHECKPOINT, Checkpoint
+from .data import load_data
+from .errors import SoagError, some
+from .evaluation import guess
+from .folders import require_no_data_in
 from .machine import Machine
+from .memory import require_room
+from .named_sets import NAMED_SETS
 from .plots import accuracy_name
 from .settings import Options, Settings, require_same, resolve
-from .trainer import Trainer, learning_rate, step_memory
+from .trainer import Trainer, learning_rate
+from .weights import inherit, transfer
 
 CHECK_EVERY = 20  # Steps between looks at the loss, each of which waits for the device.
+CLASSES_SHOWN = 20
 SETTLING_STEPS = 40  # BatchNorm's running statistics forget as 0.9 ** steps, so they lag a shorter epoch.
 
 
 def train(options: Options, out: Path, resume: bool, machine: Machine) -> None:
     with machine.joined(), ExitStack() as cleanup:
 
-        def open_folder() -> tuple[Settings, runs.Checkpoint | None]:
-            resuming = resume and (out / runs.CHECKPOINT).exists()
-            settings = None if resuming else resolve(options, machine.precision)
+        def start() -> tuple[Settings, None, Checkpoint | None]:
+            init = checkpoints.read(options["init"]) if "init" in options else None
+            settings = resolve(inherit(options, init) if init else options, machine.precision)
+            require_no_data_in(out, options["data"])
             cleanup.callback(runs.lock(out).release)
-            if settings:
-                can_resume = (out / runs.CHECKPOINT).exists()
-                runs.require_no_run(out, "add --resume to continue it, or " * can_resume + "choose another --out")
-                return settings, None
-            checkpoint = runs.load(out)
+            can_resume = (out / CHECKPOINT).exists()
+            runs.require_no_run(out, "add --resume to continue it, or " * can_resume + "choose another --out")
+            return settings, None, init
+
+        def reopen() -> tuple[Settings, Checkpoint, None]:
+            cleanup.callback(runs.lock(out).release)
+            checkpoint = checkpoints.read(out)
             if "resume" not in checkpoint:
-                raise SoagError(f"{out} is an export, which has no optimiser state to resume from")
+                raise SoagError(f"{out} is an export, which has no optimiser state to resume from; give it to --init")
             settings = Settings(**checkpoint["settings"])
             require_same(settings, options, out)
-            return settings, checkpoint
+            return settings, checkpoint, None
 
-        settings, checkpoint = machine.on_first(open_folder)
-        source = options["data"] if "data" in options or not checkpoint else checkpoint["resume"]["data"]
-        Run(settings, source, checkpoint, out, machine).finish()
+        settings, resumed, init = machine.on_first(
+            lambda: reopen() if resume and (out / CHECKPOINT).exists() else start()
+        )
+        source = options["data"] if "data" in options or not resumed else resumed["resume"]["data"]
+        Run(settings, source, resumed, init, out, machine).finish()
 
 
 class Run:
     """A run in progress. Only the first process scores it, writes its files and speaks."""
 
     def __init__(
-        self, settings: Settings, source: str, checkpoint: runs.Checkpoint | None, out: Path, machine: Machine
+        self,
+        settings: Settings,
+        source: str,
+        resumed: Checkpoint | None,
+        init: Checkpoint | None,
+        out: Path,
+        machine: Machine,
     ) -> None:
         self.settings, self.out, self.machine = settings, out, machine
         self.source = source if source in NAMED_SETS else str(Path(source).absolute())
-        if checkpoint and not machine.threads:  # Sums round differently on another number of threads.
-            torch.set_num_threads(min(checkpoint["resume"]["threads"], os.cpu_count() or 1))
-        self.data = load_data(source, settings, machine)
-        expected = checkpoint["data_fingerprint"] if checkpoint else machine.on_first(lambda: self.data.fingerprint)
-        if self.data.fingerprint != expected:
+        if resumed and not machine.threads:  # Sums round differently on another number of threads.
+            torch.set_num_threads(min(resumed["resume"]["threads"], os.cpu_count() or 1))
+        self.data = data = load_data(source, settings, machine, resumed=resumed, init=init)
+        expected = resumed["data_fingerprint"] if resumed else machine.on_first(lambda: data.fingerprint)
+        if data.fingerprint != expected:
             raise SoagError(f"--data {source} holds other images or classes than the run in {out} began with")
-        self.batches = Batches(self.data.train.to(machine.device), settings, machine.rank, machine.processes)
-        self.test = self.data.test.to(machine.device)
-        batch = self.batches.size // machine.processes
-        machine.require_memory(
-            step_memory(settings, batch),
-            f"steps on {batch} images of {settings.image_size} × {settings.image_size}",
-            "lower --batch-size or --image-size",
-            on_host=False,
+        self.batches = Batches(
+            data.train.to(machine.device), data.preparation, settings, machine.rank, machine.processes
         )
-        self.trainer = Trainer(settings, len(self.data.classes), machine)
+        self.test = data.test.to(machine.device)
+        self.trainer = Trainer(settings, len(data.classes), machine, pretrained=not (resumed or init))
+        require_room(self.trainer.model, settings, self.batches.size // machine.processes, machine)
         self.parameters = sum(p.numel() for p in self.trainer.model.parameters())
-        self.metrics: list[dict[str, float]] = []
-        if checkpoint:
-            self.metrics = checkpoint["metrics"]
-            self.trainer.model.load_state_dict(checkpoint["model"])
-            self.trainer.optimizer.load_state_dict(checkpoint["resume"]["optimizer"])
+        self.metrics: list[dict[str, float]] = resumed["metrics"] if resumed else []
+        self.began_in_format = resumed["resume"]["began_in_format"] if resumed else checkpoints.FORMAT_VERSION
+        if init:
+            transfer(init, self.trainer.model, data.classes)
+        if resumed:
+            self.trainer.model.load_state_dict(resumed["model"])
+            self.trainer.optimizer.load_state_dict(resumed["resume"]["optimizer"])
             if self.trainer.muon:
-                self.trainer.muon.load_state_dict(checkpoint["resume"]["muon"])
-            machine.on_first(runs.write_readable, out, checkpoint)  # A kill may have come between the files.
+                self.trainer.muon.load_state_dict(resumed["resume"]["muon"])
+            machine.on_first(runs.write_readable, out, resumed)  # A kill may have come between the files.
 
     def say(self, line: str) -> None:
         if self.machine.rank == 0:
@@ -95,9 +111,13 @@ class Run:
             f"{settings.model} ({self.parameters:,} parameters) on {settings.data}: {len(data.classes)} classes, "
             f"{len(data.train):,} training and {len(data.test):,} {score.split()[0]} images"
         )
+        self.say(f"classes: {some(data.classes, CLASSES_SHOWN)}")
+        if grey := data.preparation.grey_range if self.began_in_format > 1 else None:
+            self.say(f"16-bit grey is read from {grey[0]} (black) to {grey[1] - 1} (white)")
         self.say(
             f"{settings.recipe} recipe, batch {self.batches.size}, {settings.precision} on {machine.describe()}"
             + f", in each of {machine.processes} processes" * (machine.processes > 1)
+            + f"; from the weights of {settings.init}" * bool(settings.init)
             + f"; resuming after epoch {done}" * (done > 0)
         )
         with tqdm(
@@ -134,29 +154,32 @@ class Run:
         return self.machine.mean(total) / batches.steps
 
     def diverged(self, epoch: int) -> SoagError:
-        kept = f"{self.out / runs.CHECKPOINT} still holds epoch {epoch - 1}" if epoch > 1 else "Nothing was saved"
+        kept = f"{self.out / CHECKPOINT} still holds epoch {epoch - 1}" if epoch > 1 else "Nothing was saved"
         return SoagError(
             f"the loss or the weights became non-finite in epoch {epoch}. {kept}. "
             f"Start a new run with --lr below {self.settings.lr:g}"
         )
 
     def score_and_save(self, epoch: int, loss: float) -> float:
-        model = self.trainer.model
-        if self.batches.steps < SETTLING_STEPS:
+        model, data = self.trainer.model, self.data
+        # A pretrained model's statistics start close, and its passes are dear.
+        if self.batches.steps < SETTLING_STEPS and (epoch == self.settings.epochs or not is_timm(self.settings.model)):
             update_bn(self.batches.epoch(epoch), model)
         weights = {name: value.cpu() for name, value in model.state_dict().items()}
-        if not (math.isfinite(loss) and all(value.isfinite().all() for value in weights.values())):
+        if not (math.isfinite(loss) and checkpoints.is_finite(weights)):
             raise self.diverged(epoch)
-        accuracy = 100 * count_correct(model, self.test) / len(self.test)
+        accuracy = 100 * int((guess(model, data.preparation, self.test) == data.test.labels).sum()) / len(self.test)
         self.metrics.append({"epoch": epoch, "train_loss": loss, "test_accuracy": accuracy})
         checkpoint = {
-            "format_version": runs.FORMAT_VERSION,
+            "format_version": checkpoints.FORMAT_VERSION,
             "settings": asdict(self.settings),
-            "classes": self.data.classes,
+            "preparation": asdict(data.preparation),
+            "classes": data.classes,
             "parameters": self.parameters,
-            "held_out": self.data.held_out,
-            "data_fingerprint": self.data.fingerprint,
-            "trained_on": self.data.trained_on,
+            "has_test": data.has_test,
+            "held_out": data.held_out,
+            "data_fingerprint": data.fingerprint,
+            "trained_on": torch.from_numpy(data.trained_on),
             "metrics": self.metrics,
             "model": weights,
             "resume": {
@@ -164,6 +187,8 @@ class Run:
                 "muon": self.trainer.muon and self.trainer.muon.state_dict(),
                 "data": self.source,
                 "threads": torch.get_num_threads(),
+                "seen_before": torch.from_numpy(data.seen_before),
+                "began_in_format": self.began_in_format,
             },
         }
         runs.save(self.out, checkpoint)
