@@ -27,6 +27,7 @@ def touch(root, *places):
         ("archive/pets/train/{}", "archive/pets/test/{}", ["archive/pets/valid/cats"]),
         ("train_test_split/train/{}", "train_test_split/val/{}", []),
         ("train/{}/2023", "test/{}/2024", ["train_masks/cats"]),
+        ("training/{}", "val/{}", ["train_augmented/cats"]),
         ("{}/train", "{}/test", []),
         ("PetImages/{}", None, []),
         ("train/train/{}", None, ["test"]),
@@ -61,6 +62,17 @@ def test_a_test_split_of_one_class_keeps_its_subfolders(tmp_path):
 
 def test_an_output_folder_may_not_swallow_a_class(tmp_path):
     assert "holds some of the images" in fails(*train_args(write_classes(tmp_path, 2), tmp_path / "red"))
+
+
+def test_our_plots_are_never_data_and_other_images_beside_them_are_mentioned(tmp_path, capsys):
+    touch(tmp_path, "cats", "dogs", "mixed")
+    (tmp_path / "grid").mkdir()
+    for name in ("grid/table1.md", "grid/pets-curves.png", "mixed/run.json", "forms.md", "pets-steps.png"):
+        (tmp_path / name).touch()
+    assert [name for name, _ in list_folder(tmp_path)[0]] == ["cats", "dogs"]
+    assert (
+        capsys.readouterr().err == f"Leaving out the images in {tmp_path / 'mixed'}, as it holds a run or a report.\n"
+    )
 
 
 def test_too_many_files_are_refused(tmp_path, monkeypatch):

@@ -93,8 +93,9 @@ def test_layer_none_trains_timms_own_model_from_its_pretrained_weights(data, tmp
 
 
 def test_the_layers_are_inserts_defaults():
+    chosen = settings(model=f"timm/{NAME}", image_size=32)
     torch.manual_seed(1)
-    ours = settings(model=f"timm/{NAME}", image_size=32).build(3)
+    ours = chosen.build(3)
     torch.manual_seed(1)
     inserted = insert(timm.create_model(NAME, num_classes=3), torch.zeros(2, 3, 32, 32))
     gates = [[module for module in model.modules() if isinstance(module, FusedSoAG)] for model in (ours, inserted)]

@@ -10,6 +10,7 @@ from typing import Any
 import torch
 
 from .errors import SoagError
+from .named_sets import NAMED_SETS
 from .preparation import Preparation
 from .settings import Settings
 
@@ -49,7 +50,9 @@ def _verified(file: io.BufferedReader) -> io.BytesIO:
 
 
 def _fill_in_format_1(checkpoint: Checkpoint) -> None:
-    preparation = Preparation(checkpoint["settings"]["image_size"], grey_range=(0, 2**16))
+    settings = checkpoint["settings"]
+    # It read 16-bit files by their top 8 bits, if it had any.
+    preparation = Preparation(settings["image_size"], grey_range=None if settings["data"] in NAMED_SETS else (0, 2**16))
     checkpoint |= {"preparation": asdict(preparation), "has_test": False}
     if "resume" in checkpoint:
         checkpoint["resume"] |= {"began_in_format": 1, "seen_before": torch.empty(0, dtype=torch.int64)}

@@ -1,6 +1,7 @@
 """What the command tells its user besides results: errors without a traceback, and notes."""
 
 import os
+import re
 import sys
 from collections.abc import Sequence
 
@@ -12,9 +13,9 @@ class SoagError(Exception):
 
 
 def is_out_of_memory(error: BaseException) -> bool:
-    """On a CPU, torch and oneDNN raise a plain RuntimeError."""
-    signs = ("DefaultCPUAllocator", "bad_alloc", "could not create a primitive", "could not allocate")
-    return isinstance(error, MemoryError | torch.OutOfMemoryError) or any(sign in str(error) for sign in signs)
+    """On a CPU, torch and oneDNN raise a plain RuntimeError, or the system kills a worker."""
+    signs = "DefaultCPUAllocator|bad_alloc|could not create a primitive$|DataLoader worker .* signal: Killed"
+    return isinstance(error, MemoryError | torch.OutOfMemoryError) or bool(re.search(signs, str(error)))
 
 
 def note(message: str) -> None:

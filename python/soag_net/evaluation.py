@@ -52,7 +52,7 @@ def _print_by_class(labels: np.ndarray, right: np.ndarray, classes: Sequence[str
 
 def _beside(path: Path) -> Path:
     """Where a checkpoint's confusion matrix goes. The weights that we ship are in no folder of the user's."""
-    if path.parent.parent == checkpoints.BUNDLED:
+    if path.resolve().parent.parent == checkpoints.BUNDLED.resolve():
         return Path(f"{path.parent.name}-confusion.png")
     return path.with_name("confusion.png" if path.name == checkpoints.CHECKPOINT else f"{path.stem}-confusion.png")
 

@@ -14,7 +14,8 @@ from .runs import SUMMARY
 
 # HEIC is listed so that such photos are named as unreadable, not left out.
 SUFFIXES = tuple(f".{s}" for s in "avif bmp gif heic heif jfif jpe jpeg jpg pbm pgm png pnm ppm tif tiff webp".split())  # noqa: SIM905
-OUTPUT_MARKS = {CHECKPOINT, SUMMARY, *(f"{name}.md" for name in EXPERIMENTS)}  # The plots beside these are ours.
+OUTPUT_MARKS = {CHECKPOINT, SUMMARY, *(f"{name}.md" for name in EXPERIMENTS)}  # A folder with one is our output.
+PLOT = re.compile(r"(.*-)?(curves|confusion|parameters|steps|widths)\.png", re.DOTALL)
 TRAIN_WORDS = ("train", "training", "trainval")
 TEST_WORDS = ("test", "testing", "val", "valid", "validation", "eval", "evaluation", "dev")  # The first is preferred.
 FILLER = re.compile("(data|images?|imgs?|sets?|split)+$")
@@ -34,6 +35,10 @@ def _walk(folder: str, parts: Parts = (), above: Parts = ()) -> Iterator[tuple[P
         (unicodedata.normalize("NFC", entry.name), entry.path, entry.is_dir()) for entry in os.scandir(folder)
     )
     ours = any(name in OUTPUT_MARKS for name, _, _ in entries)
+    if ours:
+        entries = [entry for entry in entries if not PLOT.fullmatch(entry[0])]
+        if parts and any(_is_image(name) for name, _, _ in entries):
+            note(f"Leaving out the images in {folder}, as it holds a run or a report.")
     if real in above or (parts and ours):
         return
     for name, path, is_folder in entries:
@@ -41,7 +46,7 @@ def _walk(folder: str, parts: Parts = (), above: Parts = ()) -> Iterator[tuple[P
             continue
         if is_folder:
             yield from _walk(path, (*parts, name), (*above, real))
-        elif not ours:
+        else:
             yield (*parts, name), path
 
 
@@ -108,10 +113,9 @@ def _labelled(tree: Tree, classes: Collection[str] = ()) -> Files:
 
 
 def _choose(root: Path, names: Collection[str], words: Parts) -> str | None:
-    """The folder for a split: the one with the earliest of `words`, and then with nothing else in its name."""
-    ranks = {
-        name: (words.index(word), name.lower() != word) for name in names if (word := _split_name(name)[0]) in words
-    }
+    """The folder for a split: one with nothing else in its name, and then the one with the earliest of `words`."""
+    named = ((name, *_split_name(name)) for name in names)
+    ranks = {name: (bool(rest), words.index(word), name.lower() != word) for name, word, rest in named if word in words}
     best = [name for name, rank in ranks.items() if rank == min(ranks.values())]
     if len(best) > 1:
         raise SoagError(f"cannot tell which of {some(best)} in {root} is the {words[0]} split; {LAYOUT}")
