@@ -11,7 +11,7 @@ import triton_offline
 
 from soag_kernels.backends.triton.tiles import TILES
 
-SUITE = os.environ.get("SOAG_COMPILE", "quick")  # "cover" takes minutes for each card, and "all" half an hour.
+SUITE = os.environ.get("SOAG_COMPILE", "quick")  # "cover" takes two minutes for each card, and "all" far longer.
 FAULTS = {
     "needs more shared memory than consumer cards have": lambda k: k["shared"] > 101_376,
     "has a dot of the wrong precision": lambda k: set(k["fp32_dots"]) - {"tf32" if k["tf32"] else "tf32x3"},

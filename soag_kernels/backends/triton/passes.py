@@ -1,7 +1,6 @@
 """The passes as chains of launches. A call allocates its outputs, and hands them to a chain."""
 
 import math
-from functools import partial
 from typing import Any
 
 import torch
@@ -68,7 +67,6 @@ class Kernels(Passes):
         self.form, (self.saved_shape, self.saved_type) = FORMS[problem.form], saved_spec(problem)
         self.always_saves = problem.form == "moments"
         self.rounds = problem.form == "streamed" and problem.image.channels > tiles.NARROW
-        self.chain = partial(Chain, problem, scalars_of(problem), **saved_buffers(problem))
         self.pool_chain = self.chain((*POOL, "z"))
         self.pool_backward_chain = self.chain((*POOL, "dz", "dy", "factor", *POOL_GRADIENTS))
         self.scale_chain = self.chain(("x", "mask", "factor", "y"))
@@ -78,6 +76,9 @@ class Kernels(Passes):
         self.form.plan_pool_backward(self.pool_backward_chain)
         plan_scale(self.scale_chain)
         plan_scale_backward(self.scale_backward_chain)
+
+    def chain(self, names: tuple[str, ...], **buffers: Buffer) -> Chain:
+        return Chain(self.problem, scalars_of(self.problem), names, **saved_buffers(self.problem), **buffers)
 
     def read(self, weights: Weights) -> Weights:
         """The wide streamed kernels read the matrices again and again, so they get them in the type of `x`."""
