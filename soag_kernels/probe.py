@@ -39,6 +39,16 @@ class Findings(NamedTuple):
     outputs: dict[nn.Module, list[Output]]
     axes: dict[tuple[int, ...], set[int]]
 
+    def axes_of(self, shape: tuple[int, ...]) -> set[int]:
+        """If no layer returned `shape`, as after a concatenation, those that differ from it only in channels count."""
+        return self.axes.get(shape) or {
+            axis
+            for other, axes in self.axes.items()
+            for axis in axes - {TIME_FIRST}
+            if len(other) == len(shape)
+            and all(other[i] == shape[i] for i in range(len(shape)) if i != axis % len(shape))
+        }
+
 
 def describe(output: Any, channels: int | None = None) -> Output:
     """Of several items it takes the first, or the first that has `channels`."""

@@ -47,11 +47,11 @@ class Site:
             self.host.register_forward_hook(
                 partial(run_inserted, (*self.path, key(len(self.path))), item), prepend=True
             )
-            self.host.__class__ = hooked(type(self.host))
+            self.host.__class__ = hooked(type(self.host))  # type: ignore[arg-type]
 
 
 @cache
-def hooked(kind: type[nn.Module]) -> type[nn.Module]:
+def hooked(kind: Any) -> type[nn.Module]:
     """A subclass that changes nothing. `torch.compile` checks a module's class, but not that it still has no hooks.
 
     Without this, a graph compiled for the same network with no layers would be reused, and skip them.
@@ -63,7 +63,7 @@ def hooked(kind: type[nn.Module]) -> type[nn.Module]:
     return type(kind.__name__, (kind,), {"__module__": kind.__module__, "__reduce_ex__": reduce})
 
 
-def blank_host(kind: type[nn.Module]) -> nn.Module:
+def blank_host(kind: Any) -> nn.Module:
     """For pickles, which cannot name a class that was made at run time."""
     return object.__new__(hooked(kind))
 

@@ -8,7 +8,7 @@ from torch import nn
 
 from .layer import FusedSoAG
 from .norm import AnyBatchNorm1d
-from .operands import FLOAT_TYPES, check_channel_dim
+from .operands import FLOAT_TYPES, check_channel_dim, check_size
 from .probe import TIME_FIRST, Findings, probe, undone
 from .reference import SoAG
 from .sites import Site, Tripped
@@ -16,7 +16,7 @@ from .stages import Stage, stages_of
 from .torch_internals import is_compiled
 
 Model = TypeVar("Model", bound=nn.Module)
-INSERTED = {"width": 64, "gain": (0, 2), "gate_bias": 0, "norm_layer": AnyBatchNorm1d}
+INSERTED: dict[str, Any] = {"width": 64, "gain": (0, 2), "gate_bias": 0, "norm_layer": AnyBatchNorm1d}
 
 
 def check_model(model: nn.Module) -> None:
@@ -52,7 +52,8 @@ def insert(model: Model, example_input: Any, *, after: str | Iterable[str] | Non
         model: A timm or torchvision model, one that holds such a backbone, or with `after` any model.
         example_input: For one forward pass, which changes nothing. A tuple or a dict is unpacked into arguments.
         after: Names from `model.named_modules()`. Where one returns a tuple or a list, its first item is gated.
-        **options: For each layer, in place of `width=64, gain=(0, 2), gate_bias=0, norm_layer=AnyBatchNorm1d`.
+        **options: For each layer, in place of `width=64, gain=(0, 2), gate_bias=0, norm_layer=AnyBatchNorm1d`, and
+            a hidden size of twice the width.
     """
     check_model(model)
     check_changeable(model)
@@ -127,7 +128,7 @@ def layer_for(model: nn.Module, site: Site, found: Findings, options: dict[str, 
                 f"{name!r} returns {output.dtype} of shape {output.shape}, expected floats in 3 or more dimensions"
             )
     first = outputs[0]
-    axis = channel_axis(site.stage, first.shape, found.axes[first.shape], options.get("channel_dim"))
+    axis = channel_axis(site.stage, first.shape, found.axes_of(first.shape), options.get("channel_dim"))
     if len({(output.item, len(output.shape), output.shape[axis]) for output in outputs}) > 1:
         shapes = [output.shape for output in outputs]
         raise ValueError(f"{name!r} is shared, and returns shapes {shapes}, expected the same channels in every call")
@@ -135,11 +136,14 @@ def layer_for(model: nn.Module, site: Site, found: Findings, options: dict[str, 
     if first.autocast:
         dtype = next((each.dtype for each in model.parameters() if each.dtype in FLOAT_TYPES), None)
     options = INSERTED | {"device": first.device, "dtype": dtype} | options | {"channel_dim": axis}
+    if options.get("rd_channels") is None and options.get("rd_ratio") is None:
+        # `fc2` starts at zero, and under SGD the factors move faster the more inputs it has.
+        options["rd_channels"] = 2 * check_size("width", options["width"])
     return FusedSoAG(first.shape[axis], **options).train(site.host.training)
 
 
 def channel_axis(stage: Stage, shape: tuple[int, ...], seen: set[int], given: int | None) -> int:
-    """The caller's word, else timm's, else that of the layers which returned the same shape."""
+    """The caller's word, else timm's, else that of torch's layers in the model."""
     if TIME_FIRST in seen and stage.channels is None:
         raise ValueError(
             f"{stage.name!r} returns shape {shape}, as does a layer with batch_first=False, expected the batch first"

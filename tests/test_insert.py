@@ -194,8 +194,23 @@ def test_type_and_mode_follow_the_model_whatever_autocast_says():
     assert insert(UNet().double(), photos().double(), after="up").up.soag.fc1.weight.dtype == torch.float64
     with torch.autocast("cpu", torch.bfloat16):
         layer = insert(UNet(), photos(), after="up", width=10).up.soag
-    assert (layer.fc1.weight.dtype, layer.training, layer.width) == (torch.float32, True, 10)
+    assert (layer.fc1.weight.dtype, layer.training, layer.width, layer.hidden) == (torch.float32, True, 10, 20)
     assert not insert(UNet().eval(), photos(), after="up").up.soag.norm.training
+
+
+@pytest.mark.parametrize(("pack", "axis"), [(lambda y: y.repeat(1, 2, 1, 1), 1), (lambda y: y.movedim(1, -1), None)])
+def test_a_concatenation_keeps_its_axis_and_a_permutation_does_not(pack, axis):
+    model = nn.Sequential(Block(3, 4, pack))
+    if axis is None:
+        with pytest.raises(ValueError, match="channel axis is unclear"):
+            insert(model, photos(), after="0")
+    else:
+        assert insert(model, photos(), after="0")[0].soag.channel_dim == axis
+
+
+@pytest.mark.parametrize("options", [{"rd_channels": 2}, {"rd_ratio": 0.25}])
+def test_the_hidden_size_can_be_chosen(options):
+    assert insert(UNet(), photos(), after="down", **options).down.soag.hidden == 2
 
 
 def test_an_unclear_axis_is_asked_for():
