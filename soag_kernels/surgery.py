@@ -16,7 +16,7 @@ from .stages import Stage, stages_of
 from .torch_internals import is_compiled
 
 Model = TypeVar("Model", bound=nn.Module)
-INSERTED: dict[str, Any] = {"width": 64, "gain": (0, 2), "gate_bias": 0, "norm_layer": AnyBatchNorm1d}
+INSERTED: dict[str, Any] = {"width": 32, "gain": (0, 2), "gate_bias": 0, "norm_layer": AnyBatchNorm1d}
 
 
 def check_model(model: nn.Module) -> None:
@@ -52,8 +52,8 @@ def insert(model: Model, example_input: Any, *, after: str | Iterable[str] | Non
         model: A timm or torchvision model, one that holds such a backbone, or with `after` any model.
         example_input: For one forward pass, which changes nothing. A tuple or a dict is unpacked into arguments.
         after: Names from `model.named_modules()`. Where one returns a tuple or a list, its first item is gated.
-        **options: For each layer, in place of `width=64, gain=(0, 2), gate_bias=0, norm_layer=AnyBatchNorm1d`, and
-            a hidden size of twice the width.
+        **options: For each layer, in place of `width=32, gain=(0, 2), gate_bias=0, norm_layer=AnyBatchNorm1d`, and
+            a hidden size of four times the width.
     """
     check_model(model)
     check_changeable(model)
@@ -138,7 +138,7 @@ def layer_for(model: nn.Module, site: Site, found: Findings, options: dict[str, 
     options = INSERTED | {"device": first.device, "dtype": dtype} | options | {"channel_dim": axis}
     if options.get("rd_channels") is None and options.get("rd_ratio") is None:
         # `fc2` starts at zero, and under SGD the factors move faster the more inputs it has.
-        options["rd_channels"] = 2 * check_size("width", options["width"])
+        options["rd_channels"] = 4 * check_size("width", options["width"])
     return FusedSoAG(first.shape[axis], **options).train(site.host.training)
 
 

@@ -194,7 +194,7 @@ def test_type_and_mode_follow_the_model_whatever_autocast_says():
     assert insert(UNet().double(), photos().double(), after="up").up.soag.fc1.weight.dtype == torch.float64
     with torch.autocast("cpu", torch.bfloat16):
         layer = insert(UNet(), photos(), after="up", width=10).up.soag
-    assert (layer.fc1.weight.dtype, layer.training, layer.width, layer.hidden) == (torch.float32, True, 10, 20)
+    assert (layer.fc1.weight.dtype, layer.training, layer.width, layer.hidden) == (torch.float32, True, 10, 40)
     assert not insert(UNet().eval(), photos(), after="up").up.soag.norm.training
 
 
