@@ -56,9 +56,13 @@ void print_passes(Shape shape, Index width) {
   const Weights weights{a, b, bias_a, bias_b, width, channels, type};
   const Weights grads{da, db, dbias_a, dbias_b, width, channels, type};
 
-  baseline.pool(one, shape, x, weights, {1e3, 1e3}, stats, z), z.print("z");
+  baseline.pool(one, shape, x, weights, {1e3, 1e3, 1e3, 1e3}, stats, z), z.print("z");
   baseline.pool_backward(one, shape, x, weights, stats, dz, dy, factor, out, &grads), out.print("dx");
   da.print("da"), db.print("db"), dbias_a.print("dbias_a"), dbias_b.print("dbias_b");
+  Buffer projections(batch * pixels * stacked_width(width), real);
+  baseline.stream(one, shape, x, weights, projections, z), z.print("streamed_z");
+  baseline.stream_backward(one, shape, x, weights, projections, dz, out, &grads), out.print("streamed_dx");
+  da.print("streamed_da"), dbias_b.print("streamed_dbias_b");
   baseline.scale(one, shape, x, factor, dy, false, out), out.print("scale");
   baseline.scale_backward(one, shape, x, dy, dfactor), dfactor.print("scale_backward");
   baseline.pool_product(one, shape, x, pooled), pooled.print("pool_product");

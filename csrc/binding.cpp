@@ -50,7 +50,6 @@ py::object call(Tensor tensor, py::handle method) {
   return py::reinterpret_steal<py::object>(result);
 }
 
-Index element_bytes(Type type) { return type == Type::f64 ? 8 : type == Type::f32 ? 4 : 2; }
 Type precise(Type type) { return type == Type::f64 ? Type::f64 : Type::f32; }
 
 Type type_of(Tensor tensor) {
@@ -221,17 +220,19 @@ PYBIND11_MODULE(_C, m) {
   });
   m.def("stats_size", [](Index channels) { return stats_size(channels); });
 
+  m.def("stacked_width", [](Index width) { return stacked_width(width); });
   m.def("kept_size", [](py::tuple plan) { return GatePlan(plan).kept; });
 
-  m.def("pool", [](py::tuple image, Tensor x, Tensor mask, py::tuple tensors, double sample_limit, double filter_limit,
-                   Tensor stats, Tensor z) {
-    const Shape shape = shape_of(image, x, mask);
-    const Weights weights = weights_of(tensors, shape);
-    void* rows = per_sample("stats", stats, shape, stats_size(shape.channels));
-    run(&Passes::pool, shape, like_x("x", x, shape), weights, Limits{sample_limit, filter_limit}, rows,
-        per_sample("z", z, shape, weights.width));
-    return lost_samples(shape, rows);
-  });
+  m.def("pool",
+        [](py::tuple image, Tensor x, Tensor mask, py::tuple tensors, py::tuple limits, Tensor stats, Tensor z) {
+          auto limit = [&](int index) { return limits[index].cast<double>(); };
+          const Shape shape = shape_of(image, x, mask);
+          const Weights weights = weights_of(tensors, shape);
+          void* rows = per_sample("stats", stats, shape, stats_size(shape.channels));
+          run(&Passes::pool, shape, like_x("x", x, shape), weights, Limits{limit(0), limit(1), limit(2), limit(3)},
+              rows, per_sample("z", z, shape, weights.width));
+          return lost_samples(shape, rows);
+        });
   m.def("pool_backward", [](py::tuple image, Tensor x, Tensor mask, py::tuple tensors, Tensor stats, Tensor dz,
                             Tensor dy, Tensor factor, Tensor dx, py::object grad_tensors) {
     const Shape shape = shape_of(image, x, mask);
@@ -243,6 +244,23 @@ PYBIND11_MODULE(_C, m) {
         dy.is_none() ? nullptr : per_sample("factor", factor, shape, shape.channels),
         dx.is_none() ? nullptr : like_x("dx", dx, shape), grad_tensors.is_none() ? nullptr : &grads);
     return lost_samples(shape, rows);
+  });
+  m.def("stream", [](py::tuple image, Tensor x, Tensor mask, py::tuple tensors, Tensor kept, Tensor z) {
+    const Shape shape = shape_of(image, x, mask);
+    const Weights weights = weights_of(tensors, shape);
+    run(&Passes::stream, shape, like_x("x", x, shape), weights,
+        kept.is_none() ? nullptr : per_sample("kept", kept, shape, shape.pixels * stacked_width(weights.width)),
+        per_sample("z", z, shape, weights.width));
+  });
+  m.def("stream_backward", [](py::tuple image, Tensor x, Tensor mask, py::tuple tensors, Tensor kept, Tensor dz,
+                              Tensor dx, py::object grad_tensors) {
+    const Shape shape = shape_of(image, x, mask);
+    Weights weights = weights_of(tensors, shape), grads{};
+    if (!grad_tensors.is_none()) grads = weights_of(grad_tensors, weights.width, weights.channels, weights.type);
+    run(&Passes::stream_backward, shape, like_x("x", x, shape), weights,
+        per_sample("kept", kept, shape, shape.pixels * stacked_width(weights.width)),
+        per_sample("dz", dz, shape, weights.width), dx.is_none() ? nullptr : like_x("dx", dx, shape),
+        grad_tensors.is_none() ? nullptr : &grads);
   });
   m.def("gate", [](py::tuple sizes, Tensor z, py::tuple tensors, py::tuple buffers, double momentum, Tensor kept,
                    Tensor factor) {

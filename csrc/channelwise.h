@@ -16,7 +16,7 @@ template <class T> Team channelwise_team(Threads threads, const Shape& shape) {
 template <class T, class R = Real<T>>
 void scale(Threads threads, Shape shape, const T* x, const R* factor, const T* addend, bool zero_masked, T* y) {
   const Team team = channelwise_team<T>(threads, shape);
-  auto scale_part = [&](Index, Index, Index sample, Range pixels) {
+  Parts(team, shape).run([&](Index, Index, Index sample, Range pixels) {
     const Span span(shape, sample, pixels);
     const PartMask<R> mask(shape, sample, pixels);
     span.visit<R>(mask.of(pixels), [=, factors = factor + sample * shape.channels](auto per_channel) SOAG_LAMBDA {
@@ -26,8 +26,7 @@ void scale(Threads threads, Shape shape, const T* x, const R* factor, const T* a
         store(span.of(y)[r] + c, pick(scaled, zero_masked ? Vec<R>{} : value), count);
       };
     });
-  };
-  Parts(team, shape).run(scale_part, true);
+  });
 }
 
 // sums[c] = Σ over the real ones of `pixels` rows of a[p][c] b[p][c].
@@ -74,7 +73,7 @@ void dot(Threads threads, Shape shape, Index channels, const T* a, const T* b, b
   const bool split = parts.per_sample > 1;
   const Scratch<R> partial(split ? parts.count : team.workers, 1, channels);
   auto share = [&](Index sample) { return mean ? R(1) / most(count_real(shape, sample, {0, shape.pixels}), 1) : R(1); };
-  auto sum_part = [&](Index worker, Index part, Index sample, Range pixels) {
+  parts.run([&](Index worker, Index part, Index sample, Range pixels) {
     R* sums = partial[split ? part : worker][0];
     const Span span(shape, sample, pixels);
     const PartMask<R> mask(shape, sample, pixels);
@@ -83,8 +82,7 @@ void dot(Threads threads, Shape shape, Index channels, const T* a, const T* b, b
     if (split) return;
     const R factor = share(sample);
     for (Index c = 0; c < channels; ++c) out[sample * channels + c] = sums[c] * factor;
-  };
-  parts.run(sum_part, true);
+  });
   for (Index sample = 0; sample < shape.batch && split; ++sample) {
     const R factor = share(sample);
     for (Index c = 0; c < channels; ++c) {

@@ -8,9 +8,10 @@ namespace soag {
 namespace {
 
 // z = A S Bᵀ + u ⊙ v, where u = A μ + a and v = B μ + b. A worker owns a range of filters.
-template <class R, class Triangle>
-void contract_filters(const Team& team, const Triangle& triangle, Index batch, Rows<const R> stats,
-                      const Weights& weights, const DigitCheck<R>& check, Rows<R> z) {
+template <class R>
+void contract_filters(const Team& team, Index batch, Rows<const R> stats, const Weights& weights,
+                      const DigitCheck<R>& check, Rows<R> z) {
+  const ThroughK<R> triangle(team, batch, weights.channels, stats);
   const Scratch<R> panels(2 * team.workers, weights.channels + 1, kPanel<R>),
       sums(3 * team.workers, least(batch, kBatchBlock), kPanel<R>);
   const MeanProjector<R> projector(team, weights.channels);
@@ -21,11 +22,11 @@ void contract_filters(const Team& team, const Triangle& triangle, Index batch, R
     for_pieces(team.share(weights.width, worker, kLanes<R>), kPanel<R>, kLanes<R>, [&](Range filters) {
       panel.read(weights, filters);
       projector.read(worker, panel, filters.size());
-      const bool doubtful = check.read(worker, panel, filters.size());
+      const bool doubtful = check.read(worker, panel, filters.size(), second);
       for_pieces({0, batch}, kBatchBlock, 1, [&](Range samples) {
         projector.project(worker, 0, stats.at(samples.begin, 0), samples.size(), filters.size(), u);
         projector.project(worker, 1, stats.at(samples.begin, 0), samples.size(), filters.size(), v);
-        triangle.forward(worker, samples, panel, filters.size(), second);
+        if (!check.few()) triangle.forward(worker, samples, panel, filters.size(), second);
         write_tile(z.at(samples.begin, filters.begin), samples.size(), filters.size(),
                    [=](Index s, Index n, Index)
                        SOAG_LAMBDA { return load(second[s] + n) + load(u[s] + n) * load(v[s] + n); });
@@ -98,22 +99,23 @@ void stats_gradient(const Team& team, const Triangle& triangle, Index batch, con
   triangle.stats_gradient(padded[0], padded[1], width, dz, dstats);
 }
 
-// Calls `body(team, triangle)` with the cheaper way through the covariance.
-template <class R, class Body>
-void with_triangle(Threads threads, Index batch, Rows<const R> stats, const Weights& weights, Body body) {
-  const Team team(threads, double(batch + 3) * stats.stride * weights.width / kLanes<R>);
-  if (batch <= kFewSamples) body(team, ThroughS<R>(team, batch, weights.channels, stats));
-  else body(team, ThroughK<R>(team, batch, weights.channels, stats));
+template <class R> Team contraction_team(Threads threads, Index batch, const Weights& weights) {
+  return Team(threads, double(batch + 3) * stats_size(weights.channels) * weights.width / kLanes<R>);
 }
 
 // It also clears the stats of each sample whose digits were lost, and marks them so. `uncentred` is DigitCheck's.
 template <class R>
 void contract(Threads threads, Index batch, Rows<R> stats, Weights weights, Limits limits, bool uncentred, R* z) {
   const Rows<const R> rows{stats.data, stats.stride};
-  with_triangle(threads, batch, rows, weights, [&](const Team& team, const auto& triangle) {
-    const DigitCheck<R> check(team, batch, weights.channels, rows, limits, uncentred);
-    contract_filters<R>(team, triangle, batch, rows, weights, check, {z, weights.width});
-    check.for_lost([&](Index sample) { clear_stats(stats[sample], weights.channels, kLost); });
+  const Team team = contraction_team<R>(threads, batch, weights);
+  const DigitCheck<R> check(team, batch, weights.channels, rows, limits, uncentred);
+  contract_filters<R>(team, batch, rows, weights, check, {z, weights.width});
+  check.for_lost([&](Index sample) {
+    // An fp32 sum may have overflowed. If a mean is not finite in fp64, nor is X, and there is nothing to recover.
+    for (Index c = 0; c < weights.channels && sizeof(R) == 8; ++c) {
+      if (!__builtin_isfinite(stats[sample][c])) return;
+    }
+    clear_stats(stats[sample], weights.channels, kLost);
   });
 }
 
@@ -122,10 +124,13 @@ template <class R>
 void contract_backward(Threads threads, Index batch, Rows<const R> stats, Weights weights, const R* dz, Rows<R> dstats,
                        const Weights* grads) {
   const Scratch<R> dmeans(2, batch, weights.width);
-  with_triangle(threads, batch, stats, weights, [&](const Team& team, const auto& triangle) {
+  const Team team = contraction_team<R>(threads, batch, weights);
+  auto through = [&](const auto& triangle) {
     filter_gradients<R>(team, triangle, batch, stats, weights, {dz, weights.width}, dmeans, grads);
     if (dstats.data) stats_gradient<R>(team, triangle, batch, weights, {dz, weights.width}, dmeans, dstats);
-  });
+  };
+  if (batch <= kFewSamples) through(ThroughS<R>(team, batch, weights.channels, stats));
+  else through(ThroughK<R>(team, batch, weights.channels, stats));
 }
 
 }  // namespace

@@ -5,11 +5,13 @@
 // - the sum of e is over `limits.sample` times that of |z|, or either is not finite;
 // - one entry's e is over that many times its z, where both filters are the same, and z is a mean of squares;
 // - one entry's e is over `limits.filter` times |z| plus the true spread of u and v over the batch. A norm may scale
-//   any entry up, so a few filters that cancel cannot hide among the others.
+//   any entry up, so a few filters that cancel cannot hide among the others;
+// - one entry's e is over both `limits.mild` times that spread and `limits.batch` times the deviation of z over the
+//   batch, which BatchNorm divides by.
 // Each entry's e would cost a twentieth of the contraction, so it is computed only for filters that are in doubt.
 #pragma once
 
-#include "panel.h"
+#include "triangle.h"
 
 namespace soag {
 namespace {
@@ -23,27 +25,42 @@ template <class R> class DigitCheck {
         channels_(channels),
         limits_(limits),
         variances_(1, batch + 1, channels + 1),
-        upper_(1, channels, channels),
+        forms_(team, few() ? batch : 1, channels),
         tiles_(workers_, channels + kNotes, kPanel<R>),
         norms_(workers_, 2, channels),
         totals_(workers_, 1, batch) {
     read_variances(team, stats, uncentred);
-    average_covariance(team, stats);
+    read_covariances(team, stats);
     fill_zeros(norms_[0], 2 * workers_, channels);
     fill_zeros(totals_[0], workers_, batch);
   }
 
-  // Takes in a panel's filters, and returns whether any is in doubt.
-  bool read(Index worker, Panel<R> panel, Index filters) const {
+  // Whether `read` goes through each sample's covariance, and not just through their average.
+  bool few() const { return batch_ <= kFewSamples; }
+
+  // Takes in a panel's filters, and returns whether any is in doubt. With few samples it also writes their A S Bᵀ.
+  bool read(Index worker, Panel<R> panel, Index filters, Rows<R> second) const {
     const Rows<R> notes = tiles_[worker].at(channels_, 0);
+    fill_zeros(notes.at(kTrue, 0), 2, filters);
+    for (Index s = 0; s < (few() ? batch_ : 1); ++s) {
+      const Rows<R> forms = forms_.of(worker, s, panel, filters);
+      if (few()) copy_padded(forms, 1, filters, second.at(s, 0));
+      const R share = few() ? variances_[0][s][channels_] : 1;
+      for (int which = 0; which < 2 && share > 0; ++which) {
+        for (Index n = 0; n < filters; ++n) notes[kTrue + which][n] += share * forms[1 + which][n];
+      }
+    }
     for (int which = 0; which < 2; ++which) read_projection(worker, which, panel.of[which], filters);
+    const R filter_limit = limits_.filter, mild_limit = batch_ < kSteadyBatch ? filter_limit : limits_.mild;
     bool doubtful = false;
     for (Index n = 0; n < filters; ++n) {
       Index c = 0;
       while (c <= channels_ && panel.of[0][c][n] == panel.of[1][c][n]) ++c;
       const R spread = notes[kTrue][n] * notes[kTrue + 1][n], e = notes[kApart][n] * notes[kApart + 1][n];
-      const bool same = c > channels_, cancels = !(e <= limits_.filter * spread);
-      notes[kSame][n] = same, notes[kSpread][n] = cancels ? spread : kInfinity;
+      const bool same = c > channels_, cancels = !(e <= mild_limit * spread);
+      notes[kSame][n] = same;
+      notes[kSpread][n] = e <= filter_limit * spread ? kInfinity : spread;
+      notes[kFloor][n] = cancels && batch_ >= kSteadyBatch ? mild_limit * spread : kInfinity;
       doubtful |= same || cancels;
     }
     return doubtful;
@@ -70,11 +87,12 @@ template <class R> class DigitCheck {
                which ? second : first, false);
     }
     const R sample_limit = limits_.sample, filter_limit = limits_.filter;
+    raise_floors(samples.size(), filters, z, notes[kFloor]);
     for (Index s = 0; s < samples.size(); ++s) {
       int lost = 0;
       for (Index n = 0; n < filters; ++n) {
         const R e = root(first[s][n]) * root(second[s][n]);
-        lost |= (e > filter_limit * (notes[kSpread][n] + magnitude(z[s][n]))) |
+        lost |= (e > notes[kFloor][n]) | (e > filter_limit * (notes[kSpread][n] + magnitude(z[s][n]))) |
                 ((notes[kSame][n] != 0) & (e > sample_limit * z[s][n]));
       }
       if (lost) totals_[worker][0][samples.begin + s] = kInfinity;
@@ -103,7 +121,7 @@ template <class R> class DigitCheck {
 
  private:
   // Rows of notes on a panel's filters. The first two pairs are the deviations of u and of v.
-  enum { kApart = 0, kTrue = 2, kSame = 4, kSpread, kNotes };
+  enum { kApart = 0, kTrue = 2, kSame = 4, kSpread, kFloor, kNotes };
   static constexpr R kInfinity = __builtin_inf(), kEpsilon = sizeof(R) == 4 ? 0x1p-23 : 0x1p-52;
 
   template <class V> static SOAG_INLINE V magnitude(V v) { return v < 0 ? -v : v; }
@@ -137,13 +155,24 @@ template <class R> class DigitCheck {
     }
   }
 
-  // The upper triangle of the batch's average covariance, with the diagonal halved and some zeros below it.
-  void average_covariance(const Team& team, Rows<const R> stats) const {
-    const Rows<R> upper = upper_[0], shares = variances_[0].at(0, channels_);
-    const Scratch<R> scratch(1, 1, triangle_size(channels_));
-    for (Index i = 0; i < channels_; ++i) fill_zeros(upper.at(i, i - i % kTriangleRows), 1, i % kTriangleRows);
+  void raise_floors(Index samples, Index filters, Rows<R> z, R* floors) const {
+    for_vectors<R>(filters, [&](Index n, Index count) {
+      Vec<R> mean{}, deviation{};
+      for (Index s = 0; s < samples; ++s) mean += load(z[s] + n, count) * (R(1) / samples);
+      for (Index s = 0; s < samples; ++s) deviation += magnitude(load(z[s] + n, count) - mean);
+      const Vec<R> floor = deviation * R(limits_.batch / samples);
+      store(floors + n, floor <= load(floors + n, count) ? load(floors + n, count) : floor, count);
+    });
+  }
+
+  // Gives `forms_` each sample's covariance if they are few, and otherwise their average.
+  void read_covariances(const Team& team, Rows<const R> stats) const {
+    const Rows<R> shares = variances_[0].at(0, channels_);
+    const Scratch<R> scratch(1, 1, few() ? 0 : triangle_size(channels_));
     team.run([&](Index worker) {
       const Range mine = team.share(triangle_size(channels_), worker, kStrip);
+      for (Index s = 0; s < batch_ && few(); ++s) forms_.read(s, mine, stats[s] + triangle_start(channels_));
+      if (few()) return;
       R* sums = scratch[0][0] + mine.begin;
       std::memset(sums, 0, mine.size() * sizeof(R));
       for (Index s = 0; s < batch_; ++s) {
@@ -151,48 +180,39 @@ template <class R> class DigitCheck {
         if (share == 0) continue;
         for (Index t = 0; t < mine.size(); ++t) sums[t] += share * row[t];
       }
-      Cursor cursor(channels_);
-      cursor.skip(mine.begin);
-      cursor.advance(mine.size(), [=](Index t, Index i, Range columns) SOAG_LAMBDA {
-        for_vectors<R>(columns.size(), [=](Index j, Index count) SOAG_LAMBDA {
-          store(upper[i] + columns.begin + j, load(sums + t + j, count), count);
-        });
-      });
+      forms_.read(0, mine, scratch[0][0]);
     });
   }
 
   void read_projection(Index worker, int which, Rows<R> weight, Index filters) const {
     const Index channels = channels_;
-    const Rows<R> product = tiles_[worker], notes = product.at(channels, 0);
-    for (Index i = 0; i < channels; i += kTriangleRows) {
-      multiply(least(kTriangleRows, channels - i), filters, channels - i, as_is(upper_[0]).at(i, i), weight.at(i, 0),
-               product.at(i, 0), false);
-    }
+    const Rows<R> notes = tiles_[worker].at(channels, 0);
     const R* variances = variances_[0][batch_];
     R* norms = norms_[worker][which];
     with_vectors<R>(filters, [&](auto vectors) SOAG_LAMBDA {
-      Vec<R> apart[vectors] = {}, half[vectors] = {};
+      Vec<R> apart[vectors] = {};
       for (Index c = 0; c < channels; ++c) {
         Vec<R> norm{};
         SOAG_UNROLL for (int v = 0; v < vectors.value; ++v) {
           const Vec<R> value = load(weight[c] + v * kLanes<R>), square = value * value;
-          norm += square, apart[v] += square * variances[c], half[v] += value * load(product[c] + v * kLanes<R>);
+          norm += square, apart[v] += square * variances[c];
         }
         norms[c] += sum_lanes<R>(norm);
       }
-      SOAG_UNROLL for (int v = 0; v < vectors.value; ++v) {
-        store(notes[kApart + which] + v * kLanes<R>, apart[v]);
-        store(notes[kTrue + which] + v * kLanes<R>, 2 * half[v] - 16 * kEpsilon * apart[v]);  // Less any rounding.
-      }
+      SOAG_UNROLL for (int v = 0; v < vectors.value; ++v) store(notes[kApart + which] + v * kLanes<R>, apart[v]);
     });
-    for (int row = which; row < kSame; row += 2) {
-      for (Index n = 0; n < filters; ++n) notes[row][n] = root(notes[row][n]);
+    R *apart = notes[kApart + which], *together = notes[kTrue + which];
+    for (Index n = 0; n < filters; ++n) {
+      together[n] = root(together[n] - 16 * kEpsilon * apart[n]);  // Less what may be rounding.
+      apart[n] = root(apart[n]);
     }
   }
 
   Index workers_, batch_, channels_;
   Limits limits_;
-  Scratch<R> variances_, upper_, tiles_;
+  Scratch<R> variances_;
+  Forms<R> forms_;
+  Scratch<R> tiles_;
   Scratch<R> norms_, totals_;  // Each worker's sums: over its filters of A² and B², and of each sample's |z|.
 };
 

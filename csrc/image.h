@@ -70,6 +70,16 @@ class Lookahead {
     rate_ = ceil_div(rows_ * row_bytes_ * kScale, steps);
   }
 
+  // The same for a tile of one or two matrices, whose rows are `stride` elements long.
+  Lookahead(Type type, Index stride, Range rows, Range columns, Index steps, const void* first, const void* second) {
+    if (rows.size() <= 0) return;
+    const Index bytes = element_bytes(type), start = (rows.begin * stride + columns.begin) * bytes;
+    rows_ = rows.size(), row_bytes_ = columns.size() * bytes, stride_bytes_ = stride * bytes;
+    row_[tensors_++] = static_cast<const char*>(first) + start;
+    if (second) row_[tensors_++] = static_cast<const char*>(second) + start;
+    rate_ = ceil_div(rows_ * row_bytes_ * kScale, steps);
+  }
+
   SOAG_INLINE void advance(Index steps) {
     for (credit_ += steps * rate_; credit_ > 0 && rows_ > 0;) {
       const Index end = least(at_ + round_up(credit_, kScale * kLineBytes) / kScale, row_bytes_);

@@ -68,8 +68,7 @@ template <class R>
 void write_gradient(Rows<R> from, Index rows, Index columns, Type type, void* to, Index at, Index stride) {
   with_type_in<R>(type, [&](auto value) {
     using T = decltype(value);
-    write_tile(Rows<T>{static_cast<T*>(to) + at, stride}, rows, columns,
-               [=](Index r, Index c, Index) SOAG_LAMBDA { return load(from[r] + c); });
+    copy_tile(from, rows, columns, Rows<T>{static_cast<T*>(to) + at, stride});
   });
 }
 

@@ -8,22 +8,24 @@
 namespace soag {
 namespace {
 
-// The pairs that start at columns 2c, 2c + 2 and so on, in a row of `columns` elements, and zeros after them.
-inline Vec<float> load_pairs(const Bf16* row, Index c, Index columns) {
-  const Index left = columns - 2 * c;
-  Vec<float> pairs = load(reinterpret_cast<const float*>(row + 2 * c), left / 2);
-  if (left < 2 * kLanes<float> && left % 2) {
-    Words words = (Words)pairs;
-    words[left / 2] = std::uint16_t(row[columns - 1]);
-    pairs = (Vec<float>)words;
+// One square of the next function.
+SOAG_NOINLINE inline void transpose_pairs(Rows<const Bf16> from, Index rows, Index columns, Rows<float> to) {
+  constexpr int lanes = kLanes<float>;
+  Vec<float> block[lanes];
+  SOAG_UNROLL for (int i = 0; i < lanes; ++i) block[i] = load_pairs(from[least(i, rows - 1)], i < rows ? columns : 0);
+  transpose_square(block);
+  SOAG_UNROLL for (int i = 0; i < lanes; ++i) {
+    if (2 * i < columns) store(to[i], block[i]);
   }
-  return pairs;
 }
 
-// to[c][r] = (from[r][2c], from[r][2c + 1]).
+// to[c][r] = (from[r][2c], from[r][2c + 1]), where a last pair may end in a zero.
 inline void pair_columns_transposed(Rows<const Bf16> from, Index rows, Index columns, Rows<float> to) {
-  auto read = [=](Index r, Index c, Index) SOAG_LAMBDA { return load_pairs(from[r], c, columns); };
-  transpose_from(read, rows, ceil_div(columns, 2), to, round_up(rows, kLanes<float>));
+  constexpr int lanes = kLanes<float>;
+  for (Index r = 0; r < rows; r += lanes) {
+    for (Index c = 0; 2 * c < columns; c += lanes)
+      transpose_pairs(from.at(r, 2 * c), least(rows - r, lanes), least(columns - 2 * c, 2 * lanes), to.at(c, r));
+  }
 }
 
 // to[r][c] = (from[2r][c], from[2r + 1][c]).

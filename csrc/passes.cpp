@@ -4,6 +4,7 @@
 #include "gate.h"
 #include "moments.h"
 #include "moments_backward.h"
+#include "streamed.h"
 
 namespace soag {
 
@@ -28,6 +29,21 @@ const Passes SOAG_ISA = {
         if (!dx) return;
         moments_backward<T>(threads, shape, (const T*)x, (const R*)stats, dstats[0], (const T*)dy, (const R*)factor,
                             (T*)dx);
+      });
+    },
+    [](Threads threads, Shape shape, const void* x, Weights weights, void* kept, void* z) {
+      with_type(shape.type, [&](auto value) {
+        using R = Real<decltype(value)>;
+        Stream<R>(threads, shape, x, weights).forward((R*)kept, (R*)z);
+      });
+    },
+    [](Threads threads, Shape shape, const void* x, Weights weights, const void* kept, const void* dz, void* dx,
+       const Weights* grads) {
+      with_type(shape.type, [&](auto value) {
+        using R = Real<decltype(value)>;
+        const Stream<R> stream(threads, shape, x, weights);
+        if (grads) stream.weight_gradients((const R*)kept, (const R*)dz, *grads);
+        if (dx) stream.input_gradient((const R*)kept, (const R*)dz, dx);
       });
     },
     [](Threads threads, Rule rule, Index batch, const void* z, Gate parameters, Running running, void* kept,

@@ -8,6 +8,7 @@ namespace soag {
 using Index = std::int64_t;
 
 enum class Type { f32, f64, bf16, f16 };
+static constexpr Index element_bytes(Type type) { return type == Type::f64 ? 8 : type == Type::f32 ? 4 : 2; }
 
 // A dense tensor: [batch, channels, pixels], or [batch, pixels, channels].
 struct Shape {
@@ -33,7 +34,7 @@ struct Linear {
 
 // How much of `z` may cancel before a sample's digits count as lost. See digits.h.
 struct Limits {
-  double sample, filter;
+  double sample, filter, mild, batch;
 };
 
 enum class Norm { none, batch, running, layer };
@@ -104,12 +105,19 @@ static constexpr Index stats_size(Index channels) {
 }
 constexpr double kLost = -1;
 
+// The streamed form keeps this many numbers for each pixel: both projections, in bands of filters. See streamed.h.
+constexpr Index kBand = 16;
+static constexpr Index stacked_width(Index width) { return 2 * ((width + kBand - 1) / kBand * kBand); }
+
 // Whatever has one row for each sample, such as `stats`, `z` and `factor`, is fp64 beside fp64 data, and otherwise
 // fp32. Each pass is described where it is defined. Any may throw std::bad_alloc.
 struct Passes {
   void (*pool)(Threads, Shape, const void* x, Weights, Limits, void* stats, void* z);
   void (*pool_backward)(Threads, Shape, const void* x, Weights, const void* stats, const void* dz, const void* dy,
                         const void* factor, void* dx, const Weights* grads);
+  void (*stream)(Threads, Shape, const void* x, Weights, void* kept, void* z);
+  void (*stream_backward)(Threads, Shape, const void* x, Weights, const void* kept, const void* dz, void* dx,
+                          const Weights* grads);
   void (*gate)(Threads, Rule, Index batch, const void* z, Gate, Running, void* kept, void* factor);
   void (*gate_backward)(Threads, Rule, Index batch, const void* z, Gate, const void* kept, const void* dfactor,
                         void* dz, const Gate* grads);

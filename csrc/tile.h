@@ -22,34 +22,40 @@ template <class T, class Value> SOAG_INLINE void write_padded(Rows<T> to, Index 
   write_tile<true>(to, rows, columns, value);
 }
 
+template <class From, class To> void copy_tile(Rows<From> from, Index rows, Index columns, Rows<To> to) {
+  write_tile(to, rows, columns, [=](Index r, Index c, Index count) SOAG_LAMBDA { return load(from[r] + c, count); });
+}
+
 // to[r][c] = from[r][c], and zeros to the end of each row's last vector.
 template <class T, class R> void copy_padded(Rows<T> from, Index rows, Index columns, Rows<R> to) {
   write_padded(to, rows, columns, [=](Index r, Index c, Index count) SOAG_LAMBDA { return load(from[r] + c, count); });
 }
 
-// to[c][r] = element (r, c) for r < written, where rows from `rows` on are zeros. `read(r, c, count)` loads a vector.
-template <class To, class Read>
-SOAG_INLINE void transpose_from(Read read, Index rows, Index columns, Rows<To> to, Index written) {
+// One square of a transposition, which is `Whole` or else has the sizes given. Inlined into its loop, it would keep an
+// address for every row, and take three times as long.
+template <bool Whole, class From, class To>
+SOAG_NOINLINE void transpose_block(Rows<From> from, Rows<To> to, Index rows, Index columns, Index written) {
   constexpr int lanes = kLanes<To>;
-  auto square = [=](Index r, Index c, Index row_count, Index column_count, Index written_count) SOAG_LAMBDA {
-    Vec<To> block[lanes];
-    SOAG_UNROLL for (int i = 0; i < lanes; ++i) block[i] = i < row_count ? read(r + i, c, column_count) : Vec<To>{};
-    transpose_square(block);
-    SOAG_UNROLL for (int i = 0; i < lanes; ++i) {
-      if (i < column_count) store(to[c + i] + r, block[i], written_count);
-    }
-  };
-  for (Index r = 0; r < rows; r += lanes) {
-    for (Index c = 0; c < columns; c += lanes) {
-      if (r + lanes <= rows && c + lanes <= columns) square(r, c, lanes, lanes, lanes);
-      else square(r, c, rows - r, columns - c, written - r);
-    }
+  Vec<To> block[lanes];
+  SOAG_UNROLL for (int i = 0; i < lanes; ++i) block[i] =
+      Whole || i < rows ? load(from[i], Whole ? lanes : columns) : Vec<To>{};
+  transpose_square(block);
+  SOAG_UNROLL for (int i = 0; i < lanes; ++i) {
+    if (Whole || i < columns) store(to[i], block[i], Whole ? lanes : written);
   }
 }
 
+// to[c][r] = element (r, c) for r < written, where rows from `rows` on are zeros.
 template <class From, class To> void transpose(Rows<From> from, Index rows, Index columns, Rows<To> to, Index written) {
-  transpose_from([=](Index r, Index c, Index count) SOAG_LAMBDA { return load(from[r] + c, count); }, rows, columns, to,
-                 written);
+  constexpr int lanes = kLanes<To>;
+  for (Index r = 0; r < rows; r += lanes) {
+    for (Index c = 0; c < columns; c += lanes) {
+      const bool whole = r + lanes <= rows && c + lanes <= columns;
+      (whole ? transpose_block<true, const From, To>
+             : transpose_block<false, const From, To>)({from[r] + c, from.stride}, to.at(c, r), rows - r, columns - c,
+                                                       written - r);
+    }
+  }
 }
 
 template <class R> void fill_zeros(Rows<R> to, Index rows, Index columns) {

@@ -115,7 +115,8 @@ template <class R> class ThroughK {
   Scratch<R> tiles_;
 };
 
-// Multiplies each sample's whole S by the weights. With few samples, that costs less than building K.
+// Multiplies each sample's whole S by the weights. With few samples, that costs less than building K. Its forward
+// pass is Forms.
 template <class R> class ThroughS {
  public:
   ThroughS(const Team& team, Index batch, Index channels, Rows<const R> stats)
@@ -130,18 +131,6 @@ template <class R> class ThroughS {
         for (Index c = 0; c < channels; ++c) squares_[s][c][c] *= 2;
       }
     });
-  }
-
-  void forward(Index worker, Range samples, Panel<R> panel, Index filters, Rows<R> out) const {
-    const Rows<R> product = products_[worker];
-    for (Index s = samples.begin; s < samples.end; ++s) {
-      multiply(channels_, filters, channels_, as_is(squares_[s]), panel.of[1], product, false);
-      for (Index n = 0; n < filters; n += kLanes<R>) {
-        Vec<R> sum{};
-        for (Index c = 0; c < channels_; ++c) sum += load(panel.of[0][c] + n) * load(product[c] + n);
-        store(out[s - samples.begin] + n, sum);
-      }
-    }
   }
 
   void add_gradient(Index worker, Range samples, Panel<R> panel, Index filters, Rows<R> dz, Panel<R> grad) const {
@@ -182,6 +171,63 @@ template <class R> class ThroughS {
   const Team& team_;
   Index batch_, channels_;
   Scratch<R> squares_, products_;
+};
+
+// A S Bᵀ, A S Aᵀ and B S Bᵀ for a few covariances, all three for the price of one product with S. With T the upper
+// triangle of S, its diagonal halved, they follow from T Aᵀ and T Bᵀ.
+template <class R> class Forms {
+ public:
+  Forms(const Team& team, Index count, Index channels)
+      : channels_(channels), uppers_(count, channels, channels), products_(team.workers, channels + 3, kPanel<R>) {
+    for (Index i = 0; i < count * channels; ++i) {
+      const Index row = i % channels, zeros = row % kTriangleRows;
+      fill_zeros(uppers_[i / channels].at(row, row - zeros), 1, zeros);
+    }
+  }
+
+  // Takes in some `entries` of a covariance's packed triangle.
+  void read(Index index, Range entries, const R* packed) const {
+    const Rows<R> upper = uppers_[index];
+    Cursor cursor(channels_);
+    cursor.skip(entries.begin);
+    cursor.advance(entries.size(), [=](Index t, Index i, Range columns) SOAG_LAMBDA {
+      copy_tile(Rows<const R>{packed + entries.begin + t, 0}, 1, columns.size(), upper.at(i, columns.begin));
+    });
+  }
+
+  // Three rows, in the order above, for a panel's filters.
+  Rows<R> of(Index worker, Index index, Panel<R> panel, Index filters) const {
+    const Index channels = channels_;
+    const Rows<R> product = products_[worker], out = product.at(channels, 0);
+    const Left<R> upper = as_is(uppers_[index]);
+    for (int which = 0; which < 2; ++which) {
+      const Rows<R> own = panel.of[which], other = panel.of[1 - which];
+      for_pieces({0, channels}, kDepth - kDepth % kTriangleRows, kTriangleRows, [&](Range k) {
+        if (k.begin > 0) multiply(k.begin, filters, k.size(), upper.at(0, k.begin), own.at(k.begin, 0), product, true);
+        for (Index i = k.begin; i < k.end; i += kTriangleRows)
+          multiply(least(kTriangleRows, k.end - i), filters, k.end - i, upper.at(i, i), own.at(i, 0), product.at(i, 0),
+                   false);
+      });
+      with_vectors<R>(filters, [&](auto vectors) SOAG_LAMBDA {
+        Vec<R> mixed[vectors] = {}, same[vectors] = {};
+        for (Index c = 0; c < channels; ++c) {
+          SOAG_UNROLL for (int v = 0; v < vectors.value; ++v) {
+            const Vec<R> value = load(product[c] + v * kLanes<R>);
+            mixed[v] += value * load(other[c] + v * kLanes<R>), same[v] += value * load(own[c] + v * kLanes<R>);
+          }
+        }
+        SOAG_UNROLL for (int v = 0; v < vectors.value; ++v) {
+          store(out[0] + v * kLanes<R>, which ? mixed[v] + load(out[0] + v * kLanes<R>) : mixed[v]);
+          store(out[1 + which] + v * kLanes<R>, 2 * same[v]);
+        }
+      });
+    }
+    return out;
+  }
+
+ private:
+  Index channels_;
+  Scratch<R> uppers_, products_;
 };
 
 }  // namespace

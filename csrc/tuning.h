@@ -14,6 +14,12 @@ constexpr int tile_rows(int vectors) { return vectors == kPanelVectors ? 6 : 8; 
 // 128 rows of a panel are at most 32 KiB, and stay in L1.
 constexpr Index kDepth = 128;
 
+// A block of a large product, and its left operand's tile, take three quarters of L2. Its right operand's tile is in
+// L1.
+constexpr Index kBlockBytes = 528 << 10, kMostBlockColumns = 1024, kTileColumns = 64, kBlockUnit = 32;
+// The right operand is made once for each block of rows. Blocks are taller where that takes a transposition.
+constexpr Index kBlockRows = 264, kTallBlockRows = 402;
+
 // Pixels, or pairs of them, in a tile of the forward pass. One more row joins it to the tile before.
 constexpr Index kTileRows = kDepth - 16;
 // Pixels in a tile of the backward pass. With channels last they are rows, and fill whole register tiles.
@@ -34,6 +40,8 @@ constexpr Index kFoldRows = 48;
 constexpr Index kFewRows = 8;
 // Rows of a triangular matrix that go into one product. Fewer would skip more zeros, in shorter loops.
 constexpr Index kTriangleRows = 12;
+// From this batch on, an entry's deviation over the batch is seldom small by chance.
+constexpr Index kSteadyBatch = 8;
 // Samples that share one tile of K.
 constexpr Index kBatchBlock = 256;
 

@@ -208,6 +208,17 @@ template <Lanes Kind, class V> SOAG_INLINE V multiply_add(V a, V b, V sum) {
   return sum + a * b;
 }
 
+// `count` bf16 as they lie, two to a lane, and zeros after them.
+SOAG_INLINE Vec<float> load_pairs(const Bf16* from, Index count) {
+#if defined(__AVX512F__)
+  return (Vec<float>)_mm512_maskz_loadu_epi16((std::uint64_t(1) << count) - 1, from);
+#else
+  Vec<float> pairs{};
+  std::memcpy(&pairs, from, count * sizeof(Bf16));
+  return pairs;
+#endif
+}
+
 // Calls `body(start, count)` for each vector of `size` elements. For whole vectors, `count` is a constant.
 template <class T, class Body> SOAG_INLINE void for_vectors(Index size, Body body) {
   Index start = 0;

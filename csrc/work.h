@@ -71,15 +71,11 @@ struct Parts {
 
   Range range(Index part) const { return piece(pixels, per_sample, part % per_sample, 16); }
 
-  // Calls `body(worker, part, sample, pixels)` for every part. Of two passes over one tensor, one goes `backwards`,
-  // so that the second starts with what the first left in cache.
-  template <class Body> void run(Body body, bool backwards = false) const {
+  // Calls `body(worker, part, sample, pixels)` for every part.
+  template <class Body> void run(Body body) const {
     team.run([&](Index worker) {
-      const Range mine = team.share(count, worker);
-      for (Index step = 0; step < mine.size(); ++step) {
-        const Index part = backwards ? mine.end - 1 - step : mine.begin + step;
-        body(worker, part, part / per_sample, range(part));
-      }
+      Range mine = team.share(count, worker);
+      for (Index part = mine.begin; part < mine.end; ++part) body(worker, part, part / per_sample, range(part));
     });
   }
 

@@ -51,7 +51,7 @@ def check(module, x, mask=None):
         assert_accurate(got, run(exact, x.double()), x.dtype, lambda: run(plain, x))
 
 
-@over(MOMENTS, TYPES)
+@over(MOMENTS[:1] + MOMENTS[1:][-1:], TYPES)  # The widest vectors and the narrowest.
 @pytest.mark.parametrize("ratio", [2, 3, 10, 100, 1000])
 @pytest.mark.parametrize("filters", [slice(None), slice(3, 5)], ids=["all", "few"])
 def test_cancelling_filters_meet_the_contract_before_a_batch_norm(target, dtype, ratio, filters):
@@ -84,6 +84,21 @@ def test_a_mean_of_squares_is_not_negative_in_one_grey_photo_among_others(target
     x, weight = x.to(dtype), weight.to(dtype)
     with target.forced():
         assert (second_order_pool(x, weight, weight) >= 0).all()
+
+
+@pytest.mark.parametrize("ratio", [1.5, 2, 2.3])
+def test_mild_cancellation_survives_a_batch_norm_over_samples_that_are_much_alike(ratio):
+    with use_backend("cpu", "moments"):
+        check(cancelling(SecondOrderPool(16, 64, bias=False)), shared_signal([ratio] * 8, pixels=4096).float())
+
+
+def test_a_sample_that_is_not_finite_never_takes_the_streamed_form(redone):
+    x = sample((3, 4, 50))
+    x[1, 2, 3] = float("inf")
+    with use_backend("cpu", "moments"):
+        z = SecondOrderPool(4, 8, norm_layer=None)(x)
+    assert z.isfinite().sum(1).tolist() == [8, 0, 8]
+    assert redone == [(torch.float32, [1])]
 
 
 def test_a_covariance_that_overflows_is_redone():

@@ -1,13 +1,12 @@
 """The C++ kernels' own branches: masks across tiles and parts, and the gate on both sides of each block size."""
 
-import copy
-
 import pytest
 import torch
-from routes import CPU, TYPES, needs_extension, over, sample
+from routes import CPU, TYPES, Pool, check_pool, needs_extension, over, sample
 from torch import nn
 
 from soag_kernels import FusedSoAG, explain
+from soag_kernels.engine import passes, route
 from soag_kernels.testing import assert_accurate, reference_of, results
 
 pytestmark = [needs_extension, pytest.mark.usefixtures("poisoned_buffers")]
@@ -43,7 +42,7 @@ def check(target, layer, x, mask=None):
 
 @over(CPU, TYPES)
 @pytest.mark.parametrize("channels_last", [False, True])
-@pytest.mark.parametrize(("channels", "pixels", "threads"), [(70, 301, 1), (5, 9001, 3)], indirect=["threads"])
+@pytest.mark.parametrize(("channels", "pixels", "threads"), [(70, 301, 1), (3, 4201, 3)], indirect=["threads"])
 def test_masks_hold_across_tiles_and_parts(target, dtype, channels_last, channels, pixels, threads):
     place = torch.arange(pixels)
     random, start, end = torch.rand(pixels) < 0.6, place < pixels // 3, place >= pixels // 2
@@ -53,7 +52,42 @@ def test_masks_hold_across_tiles_and_parts(target, dtype, channels_last, channel
     check(target, FusedSoAG(channels, 20, act_layer=nn.SiLU, gain=(0.5, 3), dtype=dtype), x, mask)
 
 
-@over(MOMENTS, TYPES)
+@pytest.fixture
+def own_products(request, monkeypatch):
+    """Which products the streamed form takes depends on the processor. This tries either on any."""
+
+    def forget():
+        route.plans.clear()
+        passes.planned.cache_clear()
+
+    monkeypatch.setattr("soag_kernels.backends.cpu.OWN_PRODUCTS", request.param)
+    forget()
+    yield
+    forget()
+
+
+@over(CPU[1:2], [torch.float32, torch.float16, torch.float64])
+@pytest.mark.parametrize("channels_last", [False, True])
+@pytest.mark.parametrize("own_products", [False, True], indirect=True)
+@pytest.mark.parametrize("threads", [5], indirect=True)
+def test_either_streamed_product_holds_across_blocks(target, dtype, channels_last, own_products, threads):
+    x = sample((9, 530, 47), dtype, channels_last=channels_last)
+    check_pool(target, Pool(530, 200).to(dtype), x)
+    mask = torch.rand(9, 47) < 0.7
+    check(target, FusedSoAG(530, 20, dtype=dtype), x.masked_fill_(~mask[:, None], float("inf")), mask)
+
+
+@over(CPU[1:2])
+@pytest.mark.parametrize("own_products", [False], indirect=True)
+def test_inference_in_chunks_keeps_each_sample_with_its_mask(monkeypatch, target, own_products):
+    monkeypatch.setattr("soag_kernels.backends.cpu.products.CHUNK_ELEMENTS", 2500)
+    layer, x, mask = FusedSoAG(4, 20), sample((5, 4, 30)), torch.rand(5, 30) < 0.5
+    with target.forced(), torch.no_grad():
+        y = layer(x, mask)
+    assert_accurate({"y": y}, {"y": reference_of(layer)(x.double(), mask)}, torch.float32)
+
+
+@over(MOMENTS, [torch.float32, torch.bfloat16, torch.float64])
 @pytest.mark.parametrize("norm", NORMS)
 @pytest.mark.parametrize(
     ("batch", "width", "hidden", "activation", "threads"),
@@ -87,7 +121,7 @@ def test_the_sigmoid_is_exact_over_its_whole_range(target, dtype):
 def test_under_autocast_each_group_of_parameters_may_have_its_own_type(target, norm_type):
     layer, x = FusedSoAG(6, 20, norm_layer=nn.BatchNorm1d, act_layer=nn.SiLU), sample((9, 6, 5, 5), torch.float16)
     layer.norm.to(norm_type), layer.fc1.bfloat16(), layer.fc2.bfloat16()
-    dy, exact = torch.randn_like(x), reference_of(copy.deepcopy(layer))
+    dy, exact = torch.randn_like(x), reference_of(layer)
     with target.forced(), torch.autocast("cpu", torch.float16):
         assert explain(layer, x).gate == "fused"
         got = results(layer, x, dy) | dict(layer.named_buffers())

@@ -15,16 +15,19 @@ from ...operands import Image, Weights, empty_like
 from ..gate import cast
 from ..protocol import Passes, Problem
 from .gated import Gated
-from .streamed import CHUNK_ELEMENTS, Streamed
+from .streamed import Streamed
 
 # csrc/digits.h has the tests. In fp32, z is off by about 1e-7 of what they measure, and the contract allows 2e-5.
 # Independent channels and random filters give a sample 1.25 √channels, and lose nothing, so its limit grows with that.
 SAMPLE_LIMIT, SAMPLE_GROWTH = 32, 1.5
 # A trained ResNet-20's filters reach 1.5 over a batch, and 9 on one image, which may lack what a filter looks for.
 FILTER_LIMIT, SMALL_BATCH_ALLOWANCE = 6, 9
+# Below this much cancellation, an entry that BatchNorm scales up is about as wrong in plain PyTorch.
+MILD_LIMIT, BATCH_LIMIT = 2, 120
 # A quarter of how many more of the statistics' last digits each type's contract allows than that of fp32.
 SLACK = {torch.float32: 1, torch.float16: 48, torch.bfloat16: 256, torch.float64: 64}
 FP64_SLACK = 2**29  # fp64 has this many more digits than fp32.
+CHUNK_ELEMENTS = 2**21  # Of `x`, and of any projections, in one piece.
 
 
 class Piece(NamedTuple):
@@ -43,14 +46,15 @@ class Moments(Gated):
         super().__init__(problem)
         rounded = SLACK[getattr(torch, problem.rounding)] if "16" in problem.rounding else 1
         self.slack = slack or max(SLACK[problem.dtype], rounded)
-        self.sample_limit = self.slack * (SAMPLE_LIMIT + SAMPLE_GROWTH * math.sqrt(self.channels))
-        self.filter_limit = self.slack * (FILTER_LIMIT + SMALL_BATCH_ALLOWANCE / self.batch)
+        sample = SAMPLE_LIMIT + SAMPLE_GROWTH * math.sqrt(self.channels)
+        limits = sample, FILTER_LIMIT + SMALL_BATCH_ALLOWANCE / self.batch, MILD_LIMIT, BATCH_LIMIT
+        self.limits = tuple(self.slack * limit for limit in limits)
         self.stats_size = _C.stats_size(self.channels)
 
     def pool(self, x: Tensor, mask: Tensor | None, weights: Weights, keep: bool) -> tuple[Tensor, Tensor | None]:
         stats = x.new_empty(self.batch, self.stats_size, dtype=self.precise)
         z = stats.new_empty(self.batch, self.problem.width)
-        if lost := _C.pool(self.image, x, mask, weights, self.sample_limit, self.filter_limit, stats, z):
+        if lost := _C.pool(self.image, x, mask, weights, self.limits, stats, z):
             exact, total = cast(weights, torch.float64), torch.zeros_like(z, dtype=torch.float64)
             for piece in self.pieces(lost, x, mask):
                 total[piece.samples] += piece.share * piece.passes.pool(piece.x, piece.mask, exact, False)[0]
