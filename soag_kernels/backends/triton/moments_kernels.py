@@ -220,8 +220,10 @@ def _moments_input_kernel(
 
 
 def plan_pool_backward(chain: Chain) -> None:
-    (batch, channels, pixels, channels_last, _), rows = chain.problem.image, plan_contract_backward(chain)
+    (batch, channels, pixels, channels_last, masked), rows = chain.problem.image, plan_contract_backward(chain)
     tile = tiles.choose_for_image("moments_input", chain.problem.dtype.itemsize, channels, pixels, channels_last)
+    if masked and tile.pixels > 64 and channels > tiles.NARROW:  # The mask needs the last registers of sm_80.
+        tile = tile.half_the_pixels()
     programs = batch * cdiv(channels, tile.channels)
     splits, span = tiles.divide(programs, cdiv(pixels, tile.pixels), tile.pixels, chain.multiprocessors)
     chain.add(_moments_input_kernel, programs * splits, tile, only_for=("dx",), span=span, rows=rows)
