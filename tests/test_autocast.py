@@ -32,13 +32,14 @@ def under_autocast(dtype, backward_inside=False):
 @pytest.mark.parametrize("backward_inside", [False, True])
 def test_autocast_takes_either_input_type(target, dtype, half_input, backward_inside):
     plain = target.backend == "reference"
+    rounds = (target.form, dtype) == ("streamed", torch.bfloat16)  # Its products are autocast's, as the reference's.
     with target.forced():
         got = check(
             under_autocast(dtype, backward_inside),
             x=image(dtype=dtype if half_input else torch.float32),
             baseline=call,
             kernels=NEITHER if plain else BOTH,
-            limit=dtype if half_input or plain or backward_inside else torch.float32,
+            limit=dtype if half_input or plain or backward_inside or rounds else torch.float32,
         )
     assert got["dproj_a.weight"].dtype == torch.float32
 
@@ -51,6 +52,12 @@ def test_autocast_takes_children_of_any_type(target, dtype, cast):
         getattr(layer, name).to(dtype)
     with target.forced():
         check(under_autocast(dtype), layer, baseline=call, limit=dtype)
+
+
+def test_autocast_takes_projections_of_two_types():
+    layer = small()
+    layer.proj_b.bfloat16()
+    check(under_autocast(torch.bfloat16), layer, baseline=call, kernels=NEITHER, limit=torch.bfloat16)
 
 
 def test_autocast_leaves_float64_alone():

@@ -148,6 +148,8 @@ def decide(
     if cause := overriding_mode() or foreign(tensors):
         check_input(x, mask, channel_dim, None)
         return Plan(as_drawn(x, cause), channel_dim)
+    if not mixable and len({weight.dtype for weight in weights if weight is not None}) > 1:  # Autocast allows that.
+        return Plan(as_drawn(x, "the projections have several types"), channel_dim)
     check_operands(x, mask, channel_dim, weights, mixable)
     if is_compiling() and not (obstacle(tensors) or backend == "reference"):
         reason = "A compiler is tracing, and the operator picks its backend and form later."
