@@ -24,8 +24,10 @@ def stages_of(model: nn.Module) -> list[Stage]:
 
 
 def timm_stages(model: nn.Module) -> list[Stage]:
-    info = getattr(model, "feature_info", [])
-    entries = list(getattr(info, "info", info))
+    info = getattr(model, "feature_info", None)
+    if not isinstance(info := getattr(info, "info", info), list | tuple):  # In some of timm's blocks it is a method.
+        return []
+    entries = [entry for entry in info if isinstance(entry, dict) and {"module", "num_chs"} <= entry.keys()]
     if len({re.sub(r"\d", "", entry["module"]) for entry in entries[:2]}) == 2:
         del entries[0]  # A stem, such as "act1" before "layer1".
     modules, last = dict(model.named_modules()), getattr(model, "output_fmt", None) in ("NHWC", "NLC")

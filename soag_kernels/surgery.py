@@ -59,7 +59,7 @@ def insert(model: Model, example_input: Any, *, after: str | Iterable[str] | Non
     check_changeable(model)
     sites = [Site(model, stage) for stage in chosen(model, after)]
     found = survey(model, example_input, sites)
-    sites = [site for site in sites if not site.stage.tentative] or stage_ends(sites, found)
+    sites = [site for site in sites if not site.stage.tentative] or stage_ends(sites, found) or sites
     layers = [layer_for(model, site, found, options) for site in sites]
     for site, layer in zip(sites, layers, strict=True):
         site.attach(layer, found.outputs[site.host][0].item)
@@ -111,7 +111,8 @@ def survey(model: nn.Module, example_input: Any, sites: list[Site]) -> Findings:
 
 def stage_ends(sites: list[Site], found: Findings) -> list[Site]:
     """The last block at each of the last four resolutions. The axis before the last is a side in every layout."""
-    return list({output.shape[-2]: site for site in sites for output in found.outputs[site.host]}.values())[-4:]
+    ends = {each.shape[-2]: site for site in sites for each in found.outputs[site.host] if len(each.shape) > 2}
+    return list(ends.values())[-4:]
 
 
 def layer_for(model: nn.Module, site: Site, found: Findings, options: dict[str, Any]) -> FusedSoAG:

@@ -122,6 +122,11 @@ def test_a_backbone_is_found_inside_a_model_and_its_layers_run_under_checkpointi
     assert all(layer.fc2.bias.grad.any() for layer in layers(model).values())
 
 
+def test_a_network_of_timms_blocks_by_name():
+    blocks = pytest.importorskip("timm").create_model("test_efficientnet").blocks
+    assert_inserted(blocks, torch.randn(2, 24, 16, 16), 1, after="2.0")
+
+
 def test_resnet50_gains_at_most_a_twentieth():
     with torch.device("meta"):
         model, x = pytest.importorskip("timm").create_model("resnet50"), photos(size=32)
