@@ -51,12 +51,14 @@ def load(folder, **options):
     return load_data(str(folder), settings(**options), CPU)
 
 
-def soag(*args):
+def soag(*args, curves=False):
+    """Drawing a run's `curves` takes longer than a small epoch, so it is left out unless asked for."""
     out, err, threads = io.StringIO(), io.StringIO(), torch.get_num_threads()
     # The allocator's settings would outlast the command, in a process that runs other tests.
     with contextlib.redirect_stdout(out), contextlib.redirect_stderr(err), mock.patch("soag_net.machine.reuse_memory"):
         try:
-            status = main([str(arg) for arg in args])
+            with contextlib.nullcontext() if curves else mock.patch("soag_net.runs.plot_curves", return_value=b""):
+                status = main([str(arg) for arg in args])
         except SystemExit as stop:
             status = stop.code
         finally:
@@ -64,8 +66,8 @@ def soag(*args):
     return SimpleNamespace(status=status, out=out.getvalue(), err=err.getvalue())
 
 
-def succeeds(*args):
-    result = soag(*args)
+def succeeds(*args, **options):
+    result = soag(*args, **options)
     assert result.status == 0, result.err
     return result.out
 

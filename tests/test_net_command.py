@@ -47,7 +47,7 @@ def data(tmp_path_factory):
 def run(data, tmp_path_factory):
     """An unbroken run, which tests only read."""
     out = tmp_path_factory.mktemp("run")
-    printed = succeeds(*soag_args(data, out))
+    printed = succeeds(*soag_args(data, out), curves=True)
     assert len(re.findall(r"^epoch \d/3 .*test accuracy .* images/s$", printed, re.MULTILINE)) == 3
     assert "\nclasses: blue, green, red\n" in printed
     return out

@@ -62,7 +62,7 @@ def test_eval_gives_the_accuracy_overall_and_by_class_and_draws_the_confusion(ru
 
 def test_eval_knows_the_training_images_by_their_pixels(tmp_path):
     folder = write_classes(tmp_path / "$odd^{$ name", 10, dict(zip(["$^{$", "猫", "c"], COLOURS.values(), strict=True)))
-    succeeds(*train_args(folder, folder / "run"))  # The run's own plot must not become a class.
+    succeeds(*train_args(folder, folder / "run"), curves=True)  # The run's own plot must not become a class.
     for index, path in enumerate(sorted(folder.glob("*/0-*.png"))):
         path.rename(path.with_stem(f"IMG_{99 - index}"))
     printed = succeeds("eval", folder / "run", "--data", folder)
@@ -157,6 +157,8 @@ def test_every_command_refuses_a_damaged_checkpoint(run, data, tmp_path):
     stored = checkpoint(run)
     torch.save(stored | {"settings": stored["settings"] | {"novelty": 1}}, path)
     assert "later version of soag, as it has the setting novelty" in fails(*commands[0])
+    torch.save(stored | {"settings": stored["settings"] | {"width": 8}}, path)
+    assert "weights do not fit soag_resnet20 here: size mismatch" in fails(*commands[1])
     stored["model"]["classifier.bias"][0] = torch.nan
     torch.save(stored, path)
     assert "is damaged" in fails(*commands[0])

@@ -14,8 +14,8 @@ from .preparation import Preparation
 
 PREFIX = "timm/"
 # `insert`'s defaults, spelled out, so that a stored run does not depend on them. The layers start as the identity.
-GATE_DEFAULTS = {"width": 64, "gate_norm": "batch", "gate_bias": 0.0}
-GAIN = (0, 2)
+GATE_DEFAULTS = {"width": 32, "gate_norm": "batch", "gate_bias": 0.0}
+GAIN, HIDDEN_RATIO = (0, 2), 4
 
 
 def is_timm(model: str) -> bool:
@@ -71,8 +71,9 @@ def build(
             nn.init.zeros_(parameter)  # A random classifier's first gradients would only blur the features.
     if gate is not None:
         layer = gate.pop("layer")
+        gate |= {"gain": GAIN, "rd_channels": HIDDEN_RATIO * gate["width"]}
         try:
-            soag_kernels.insert(network, torch.zeros(2, 3, size, size), gain=GAIN, **gate)
+            soag_kernels.insert(network, torch.zeros(2, 3, size, size), **gate)
         except (ValueError, TypeError, RuntimeError) as error:
             raise SoagError(
                 f"cannot add SoAG layers to {name} ({error}); --layer none trains it without them"

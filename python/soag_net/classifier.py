@@ -8,6 +8,7 @@ from torch import Tensor, nn
 
 from . import checkpoints
 from .checkpoints import Checkpoint
+from .errors import SoagError
 from .preparation import Preparation, normalise
 from .settings import Settings
 
@@ -50,7 +51,11 @@ class Classifier(nn.Module):
 def restore(checkpoint: Checkpoint, device: torch.device | str = "cpu") -> Classifier:
     with torch.random.fork_rng(devices=[]):  # The caller's random numbers do not depend on what it loads.
         network = Settings(**checkpoint["settings"]).build(len(checkpoint["classes"]))
-    network.load_state_dict(checkpoint["model"])
+    try:
+        network.load_state_dict(checkpoint["model"])
+    except RuntimeError as error:  # As when another version of timm builds the model differently.
+        misfit = str(error).splitlines()[1].strip()
+        raise SoagError(f"the run's weights do not fit {checkpoint['settings']['model']} here: {misfit:.200}") from None
     model = Classifier(network, checkpoint["classes"], Preparation(**checkpoint["preparation"]))
     return model.eval().to(device, memory_format=torch.channels_last)  # type: ignore[call-overload]
 
