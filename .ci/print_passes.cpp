@@ -56,7 +56,7 @@ void print_passes(Shape shape, Index width) {
   const Weights weights{a, b, bias_a, bias_b, width, channels, type};
   const Weights grads{da, db, dbias_a, dbias_b, width, channels, type};
 
-  baseline.pool(one, shape, x, weights, {1e3, 1e3, 1e3, 1e3}, stats, z), z.print("z");
+  baseline.pool(one, shape, x, weights, {1e3, 1e3, 1e3, 1e3, 1e3}, stats, z), z.print("z");
   baseline.pool_backward(one, shape, x, weights, stats, dz, dy, factor, out, &grads), out.print("dx");
   da.print("da"), db.print("db"), dbias_a.print("dbias_a"), dbias_b.print("dbias_b");
   Buffer projections(batch * pixels * stacked_width(width), real);

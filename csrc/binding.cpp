@@ -229,8 +229,8 @@ PYBIND11_MODULE(_C, m) {
           const Shape shape = shape_of(image, x, mask);
           const Weights weights = weights_of(tensors, shape);
           void* rows = per_sample("stats", stats, shape, stats_size(shape.channels));
-          run(&Passes::pool, shape, like_x("x", x, shape), weights, Limits{limit(0), limit(1), limit(2), limit(3)},
-              rows, per_sample("z", z, shape, weights.width));
+          run(&Passes::pool, shape, like_x("x", x, shape), weights,
+              Limits{limit(0), limit(1), limit(2), limit(3), limit(4)}, rows, per_sample("z", z, shape, weights.width));
           return lost_samples(shape, rows);
         });
   m.def("pool_backward", [](py::tuple image, Tensor x, Tensor mask, py::tuple tensors, Tensor stats, Tensor dz,

@@ -7,7 +7,9 @@
 // - one entry's e is over `limits.filter` times |z| plus the true spread of u and v over the batch. A norm may scale
 //   any entry up, so a few filters that cancel cannot hide among the others;
 // - one entry's e is over both `limits.mild` times that spread and `limits.batch` times the deviation of z over the
-//   batch, which BatchNorm divides by.
+//   batch, which BatchNorm divides by;
+// - one filter's A[n]² · σ² is over `limits.alone` times the true variance of its u, or likewise for v. The other
+//   filter's gradient is made of A[n] S, and loses digits even where z does not show it.
 // Each entry's e would cost a twentieth of the contraction, so it is computed only for filters that are in doubt.
 #pragma once
 
@@ -51,7 +53,7 @@ template <class R> class DigitCheck {
       }
     }
     for (int which = 0; which < 2; ++which) read_projection(worker, which, panel.of[which], filters);
-    const R filter_limit = limits_.filter, mild_limit = batch_ < kSteadyBatch ? filter_limit : limits_.mild;
+    const R filter_limit = limits_.filter, mild_limit = batch_ == 1 ? filter_limit : limits_.mild;
     bool doubtful = false;
     for (Index n = 0; n < filters; ++n) {
       Index c = 0;
@@ -60,8 +62,14 @@ template <class R> class DigitCheck {
       const bool same = c > channels_, cancels = !(e <= mild_limit * spread);
       notes[kSame][n] = same;
       notes[kSpread][n] = e <= filter_limit * spread ? kInfinity : spread;
-      notes[kFloor][n] = cancels && batch_ >= kSteadyBatch ? mild_limit * spread : kInfinity;
+      notes[kFloor][n] = cancels && batch_ > 1 ? mild_limit * spread : kInfinity;
       doubtful |= same || cancels;
+      for (int which = 0; which < 2; ++which) {
+        const R most = R(limits_.alone) * notes[kTrue + which][n] * notes[kTrue + which][n];
+        const bool alone = notes[kApart + which][n] * notes[kApart + which][n] > most;
+        notes[kMost + which][n] = alone ? most : kInfinity;
+        doubtful |= alone;
+      }
     }
     return doubtful;
   }
@@ -87,13 +95,16 @@ template <class R> class DigitCheck {
                which ? second : first, false);
     }
     const R sample_limit = limits_.sample, filter_limit = limits_.filter;
-    raise_floors(samples.size(), filters, z, notes[kFloor]);
+    raise_floors(samples.size(), filters, z, notes);
     for (Index s = 0; s < samples.size(); ++s) {
       int lost = 0;
       for (Index n = 0; n < filters; ++n) {
         const R e = root(first[s][n]) * root(second[s][n]);
-        lost |= (e > notes[kFloor][n]) | (e > filter_limit * (notes[kSpread][n] + magnitude(z[s][n]))) |
-                ((notes[kSame][n] != 0) & (e > sample_limit * z[s][n]));
+        lost += first[s][n] > notes[kMost][n];
+        lost += second[s][n] > notes[kMost + 1][n];
+        lost += e > notes[kFloor][n];
+        lost += e > filter_limit * (notes[kSpread][n] + magnitude(z[s][n]));
+        lost += e > (notes[kSame][n] != 0 ? sample_limit * z[s][n] : kInfinity);
       }
       if (lost) totals_[worker][0][samples.begin + s] = kInfinity;
     }
@@ -121,7 +132,7 @@ template <class R> class DigitCheck {
 
  private:
   // Rows of notes on a panel's filters. The first two pairs are the deviations of u and of v.
-  enum { kApart = 0, kTrue = 2, kSame = 4, kSpread, kFloor, kNotes };
+  enum { kApart = 0, kTrue = 2, kMost = 4, kSame = 6, kSpread, kFloor, kDeviation, kNotes };
   static constexpr R kInfinity = __builtin_inf(), kEpsilon = sizeof(R) == 4 ? 0x1p-23 : 0x1p-52;
 
   template <class V> static SOAG_INLINE V magnitude(V v) { return v < 0 ? -v : v; }
@@ -155,14 +166,26 @@ template <class R> class DigitCheck {
     }
   }
 
-  void raise_floors(Index samples, Index filters, Rows<R> z, R* floors) const {
+  // Raises each entry's floor to its share of the deviation of z. Among a few samples one entry's may be small by
+  // chance, so it counts as no less than the panel's. Samples that are all the same have the same errors, which cancel.
+  void raise_floors(Index samples, Index filters, Rows<R> z, Rows<R> notes) const {
     for_vectors<R>(filters, [&](Index n, Index count) {
+      const Vec<R> origin = load(z[0] + n, count);
       Vec<R> mean{}, deviation{};
-      for (Index s = 0; s < samples; ++s) mean += load(z[s] + n, count) * (R(1) / samples);
-      for (Index s = 0; s < samples; ++s) deviation += magnitude(load(z[s] + n, count) - mean);
-      const Vec<R> floor = deviation * R(limits_.batch / samples);
-      store(floors + n, floor <= load(floors + n, count) ? load(floors + n, count) : floor, count);
+      for (Index s = 0; s < samples; ++s) mean += (load(z[s] + n, count) - origin) * (R(1) / samples);
+      for (Index s = 0; s < samples; ++s) deviation += magnitude(load(z[s] + n, count) - origin - mean);
+      store(notes[kDeviation] + n, deviation * (R(1) / samples));
     });
+    auto spread = [=](Index n) { return notes[kTrue][n] * notes[kTrue + 1][n]; };
+    R deviations = 0, spreads = 0;
+    for (Index n = 0; n < filters; ++n) deviations += notes[kDeviation][n], spreads += spread(n);
+    const R share = samples < kSteadyBatch && spreads > 0 ? deviations / spreads : 0;
+    for (Index n = 0; n < filters; ++n) {
+      const R own = notes[kDeviation][n],
+              floor = R(limits_.batch) * (own < share * spread(n) ? share * spread(n) : own);
+      if (deviations == 0) notes[kFloor][n] = kInfinity;
+      else if (!(floor <= notes[kFloor][n])) notes[kFloor][n] = floor;
+    }
   }
 
   // Gives `forms_` each sample's covariance if they are few, and otherwise their average.

@@ -34,7 +34,7 @@ struct Linear {
 
 // How much of `z` may cancel before a sample's digits count as lost. See digits.h.
 struct Limits {
-  double sample, filter, mild, batch;
+  double sample, filter, mild, batch, alone;
 };
 
 enum class Norm { none, batch, running, layer };

@@ -4,8 +4,9 @@ import pytest
 import torch
 from routes import CPU, TYPES, in_layout, needs_extension, over, sample
 from torch import nn
+from torch.utils._python_dispatch import TorchDispatchMode
 
-from soag_kernels import FusedSoAG, SecondOrderPool, second_order_pool, use_backend
+from soag_kernels import FusedSoAG, SecondOrderPool, explain, second_order_pool, use_backend
 from soag_kernels.testing import assert_accurate, reference_of, results
 
 pytestmark = [needs_extension, pytest.mark.usefixtures("poisoned_buffers")]
@@ -86,10 +87,26 @@ def test_a_mean_of_squares_is_not_negative_in_one_grey_photo_among_others(target
         assert (second_order_pool(x, weight, weight) >= 0).all()
 
 
-@pytest.mark.parametrize("ratio", [1.5, 2, 2.3])
-def test_mild_cancellation_survives_a_batch_norm_over_samples_that_are_much_alike(ratio):
+@pytest.mark.parametrize("ratio", [1, 2, 3])
+@pytest.mark.parametrize("batch", [4, 8])
+@pytest.mark.parametrize("tied", [False, True])
+def test_mild_cancellation_survives_a_batch_norm_over_samples_that_are_much_alike(ratio, batch, tied):
+    head = cancelling(SecondOrderPool(16, 32, bias=False))
+    if tied:
+        head.proj_b.load_state_dict(head.proj_a.state_dict())
     with use_backend("cpu", "moments"):
-        check(cancelling(SecondOrderPool(16, 64, bias=False)), shared_signal([ratio] * 8, pixels=4096).float())
+        check(head, shared_signal([ratio] * batch, pixels=96 * 96).float())
+
+
+@pytest.mark.parametrize("ratio", [4, 5.5, 7, 30, 1000])
+@pytest.mark.parametrize("batch", [1, 9])
+@pytest.mark.parametrize("second", [0, 1])
+def test_the_weights_gradients_hold_where_biases_hide_the_loss_from_z(ratio, batch, second):
+    head, x = cancelling(SecondOrderPool(16, 32, norm_layer=None)), shared_signal([ratio] * batch, pixels=4096)
+    with torch.no_grad():
+        head.proj_b.weight.mul_(second), head.proj_a.bias.fill_(ratio), head.proj_b.bias.fill_(ratio)
+    with use_backend("cpu", "moments"):
+        check(head, (x - x.mean(2, keepdim=True)).float())
 
 
 def test_a_sample_that_is_not_finite_never_takes_the_streamed_form(redone):
@@ -99,6 +116,18 @@ def test_a_sample_that_is_not_finite_never_takes_the_streamed_form(redone):
         z = SecondOrderPool(4, 8, norm_layer=None)(x)
     assert z.isfinite().sum(1).tolist() == [8, 0, 8]
     assert redone == [(torch.float32, [1])]
+
+
+def test_the_registered_operators_redo_samples_too(redone):
+    class Watching(TorchDispatchMode):
+        def __torch_dispatch__(self, function, types, args=(), kwargs=None):
+            return function(*args, **kwargs or {})
+
+    head, x = cancelling(SecondOrderPool(16, 24, norm_layer=None)), shared_signal([0, 1000, 0]).float()
+    with use_backend("cpu", "moments"), Watching():
+        assert explain(head, x).mode == "operators"
+        check(head, x)
+    assert redone == [(torch.float32, [1])] * 2
 
 
 def test_a_covariance_that_overflows_is_redone():

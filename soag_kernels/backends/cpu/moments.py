@@ -23,7 +23,9 @@ SAMPLE_LIMIT, SAMPLE_GROWTH = 32, 1.5
 # A trained ResNet-20's filters reach 1.5 over a batch, and 9 on one image, which may lack what a filter looks for.
 FILTER_LIMIT, SMALL_BATCH_ALLOWANCE = 6, 9
 # Below this much cancellation, an entry that BatchNorm scales up is about as wrong in plain PyTorch.
-MILD_LIMIT, BATCH_LIMIT = 2, 120
+MILD_LIMIT, BATCH_LIMIT = 1.5, 120
+# The weights' gradients are off by 4e-7 of what this measures. That ResNet-20 reaches 31 on one image.
+ALONE_LIMIT = 36
 # A quarter of how many more of the statistics' last digits each type's contract allows than that of fp32.
 SLACK = {torch.float32: 1, torch.float16: 48, torch.bfloat16: 256, torch.float64: 64}
 FP64_SLACK = 2**29  # fp64 has this many more digits than fp32.
@@ -47,7 +49,7 @@ class Moments(Gated):
         rounded = SLACK[getattr(torch, problem.rounding)] if "16" in problem.rounding else 1
         self.slack = slack or max(SLACK[problem.dtype], rounded)
         sample = SAMPLE_LIMIT + SAMPLE_GROWTH * math.sqrt(self.channels)
-        limits = sample, FILTER_LIMIT + SMALL_BATCH_ALLOWANCE / self.batch, MILD_LIMIT, BATCH_LIMIT
+        limits = sample, FILTER_LIMIT + SMALL_BATCH_ALLOWANCE / self.batch, MILD_LIMIT, BATCH_LIMIT, ALONE_LIMIT
         self.limits = tuple(self.slack * limit for limit in limits)
         self.stats_size = _C.stats_size(self.channels)
 
@@ -77,19 +79,22 @@ class Moments(Gated):
         lost = _C.pool_backward(self.image, x, mask, weights, saved, dz, dy, factor, dx, grads)
         if not lost:
             return dx, grads
-        exact, totals = cast(weights, torch.float64), grads and cast(grads, torch.float64)
-        for samples, pixels, passes, *image, share in self.pieces(lost, x, mask):
-            kept = passes.pool(*image, exact, True)[1]
-            scale = () if dy is None or factor is None else (self.cut(dy, samples, pixels), factor[samples].double())
-            upstream = share * dz[samples].double()
-            found, more = passes.pool_backward(*image, exact, kept, upstream, need_input, need_weights, *scale)
-            if dx is not None:
+        exact, totals = cast(weights, torch.float64), cast(grads, torch.float64) if grads else ()
+        for samples, pixels, passes, rows, real, share in self.pieces(lost, x, mask):
+            kept, upstream = passes.pool(rows, real, exact, True)[1], share * dz[samples].double()
+            passed = None if dy is None else self.cut(dy, samples, pixels)
+            gain = None if factor is None else factor[samples].double()
+            assert kept is not None
+            found, more = passes.pool_backward(
+                rows, real, exact, kept, upstream, need_input, need_weights, passed, gain
+            )
+            if dx is not None and found is not None:
                 self.as_rows(dx)[samples, :, pixels] = found.to(dx.dtype)
-            for total, value in zip(totals or (), more or (), strict=True):
-                if total is not None:
-                    total += value
-        for grad, total in zip(grads or (), totals or (), strict=True):
-            if grad is not None:
+            for total, value in zip(totals, more or (), strict=True):
+                if total is not None and value is not None:
+                    total.add_(value)
+        for grad, total in zip(grads or (), totals, strict=True):
+            if grad is not None and total is not None:
                 grad.copy_(total)
         return dx, grads
 
