@@ -49,6 +49,6 @@ class SecondOrderPool(PoolBase):
             with autocast_off(z):
                 return self.norm(z.to(next(self.parameters()).dtype))
 
-    def _as_drawn(self, x: Tensor, mask: Tensor | None) -> Tensor:
+    def _as_drawn(self, x: Tensor, mask: Tensor | None = None) -> Tensor:
         image = picture(x, mask, self.channel_dim)
         return self.norm(mean_product(self.proj_a(image), self.proj_b(image), mask, False))

@@ -6,6 +6,7 @@ from collections.abc import Callable, Mapping
 import torch
 from torch import Tensor, nn
 
+from .head import SecondOrderPool
 from .surgery import unfuse
 
 LIMITS = {torch.float64: 1e-11, torch.float32: 2e-5, torch.float16: 4e-3, torch.bfloat16: 2e-2}
@@ -20,7 +21,11 @@ def relative_error(got: Tensor, want: Tensor) -> float:
 
 def reference_of(model: nn.Module, dtype: torch.dtype | None = torch.float64) -> nn.Module:
     """A copy of a layer or a model that runs the reference, in float64 by default."""
-    return unfuse(copy.deepcopy(model)).to(dtype=dtype)
+    model = unfuse(copy.deepcopy(model)).to(dtype=dtype)
+    for module in model.modules():
+        if type(module) is SecondOrderPool:  # It has no reference class to turn into.
+            module.forward = module._as_drawn  # type: ignore[method-assign]
+    return model
 
 
 def results(

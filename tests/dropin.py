@@ -1,6 +1,6 @@
 """Does the same thing to a fused layer and to the reference, and compares everything that comes of it."""
 
-from contextlib import contextmanager, nullcontext
+from contextlib import contextmanager
 from unittest import mock
 
 import pytest
@@ -8,7 +8,7 @@ import torch
 from routes import sample
 from torch import nn
 
-from soag_kernels import FusedSoAG, SecondOrderPool, use_backend
+from soag_kernels import FusedSoAG, SecondOrderPool
 from soag_kernels.engine import passes, route
 from soag_kernels.testing import assert_accurate, reference_of
 
@@ -91,8 +91,7 @@ def with_input_gradient(model, x):
 def check(action=call, model=None, x=None, *, kernels=BOTH, baseline=None, limit=None):
     """Holds `action` on the fused model to `baseline`, or else to `action`, on the reference in float64."""
     model, x = small() if model is None else model, image() if x is None else x
-    with use_backend("reference") if any(isinstance(m, SecondOrderPool) for m in model.modules()) else nullcontext():
-        want = outcome(baseline or action, reference_of(model), x.double())
+    want = outcome(baseline or action, reference_of(model), x.double())
     with kernel_calls() as seen:
         got = outcome(action, model, x)
     assert seen == kernels
