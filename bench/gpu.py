@@ -67,7 +67,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         room = 1 if options.rehearse else torch.cuda.get_device_properties(0).total_memory // WORKER_BYTES
         workers = options.workers or min(room, (os.cpu_count() or 1) // 2)
         pytest = ["-m", "pytest", "-m", "gpu", "-q", "--tb=short", "--continue-on-collection-errors"]
-        pytest += [f"-n{workers}"] * (workers > 1 and importlib.util.find_spec("xdist") is not None)
+        pytest += [f"-n{workers}"] if importlib.util.find_spec("xdist") else ["--override-ini=addopts="]
         share = TESTS_SHARE if "benchmark" in options.stages else 1
         outcomes["tests"] = stage([*pytest, *options.pytest], share * (deadline - time.monotonic()))
     if "first-call" in options.stages:

@@ -10,7 +10,7 @@ import pytest
 import torch
 import torch.distributed as dist
 from dropin import BOTH, NEITHER, kernel_calls, small
-from routes import needs_extension, sample
+from routes import needs_extension, off_the_kink, sample
 from torch import nn
 
 from soag_kernels import explain
@@ -51,7 +51,7 @@ def run_rank(rank, store):
     )
     mesh = dist.device_mesh.DeviceMesh("cpu", [0, 1])
     torch.manual_seed(0)
-    model = nn.Sequential(nn.Conv2d(6, 6, 3), small(), small(width=7, bias=False))
+    model = nn.Sequential(nn.Conv2d(6, 6, 3), off_the_kink(small()), off_the_kink(small(width=7, bias=False)))
 
     for options in ({}, {"gradient_as_bucket_view": True, "find_unused_parameters": True}, {"static_graph": True}):
         twin = copy.deepcopy(model).to(memory_format=torch.channels_last)
