@@ -5,9 +5,7 @@ import pytest
 import torch
 from hypothesis import HealthCheck, settings
 
-os.environ.setdefault(
-    "OMP_WAIT_POLICY", "passive"
-)  # For the workers, whose idle threads would spin.
+os.environ.setdefault("OMP_WAIT_POLICY", "passive")  # For the workers, whose idle threads would spin.
 if not torch.cuda.is_available():
     os.environ.setdefault("TRITON_INTERPRET", "1")
     if importlib.util.find_spec("triton"):

@@ -5,8 +5,11 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+import torch
 from net_helpers import checkpoint, metrics, succeeds
 from PIL import Image
+
+from soag_net import soag_resnet20
 
 ROOT = Path(__file__).parent.parent
 PAGE = (ROOT / "docs" / "results.md").read_text(encoding="utf-8")
@@ -24,6 +27,14 @@ def test_the_page_has_each_grids_command_and_table(grid, tmp_path, monkeypatch):
     # With only a finished row asked for, nothing is trained, but every stored run's settings are checked.
     printed = succeeds(*command[1:], "--models", row, "--seeds", 0, "--skip", "timing", "--device", "cpu")
     assert "\n".join(line for line in printed.splitlines() if line.startswith("|")) in PAGE
+
+
+def test_the_best_weights_are_the_best_runs_and_load_by_name():
+    stored, run = checkpoint(ROOT / "python/results/best-cifar100"), ROOT / "python/results/best/cifar100"
+    assert stored["metrics"] == metrics(run / "soag_resnet20,head=second-order/seed0") and "resume" not in stored
+    model = soag_resnet20(head="second-order", pretrained=True)
+    torch.testing.assert_close(model.state_dict(), stored["model"], rtol=0, atol=0)
+    assert f"{stored['metrics'][-1]['test_accuracy']:.2f}%" in (ROOT / "README.md").read_text(encoding="utf-8")
 
 
 def test_the_stored_weights_are_the_long_runs_and_still_predict_the_same(tmp_path):

@@ -69,7 +69,7 @@ EXPERIMENTS = {
         ["cifar100"],
         [
             "resnet20",
-            "resnet20,last-channels=104",
+            "resnet20,last-channels=102",
             "control_resnet20,head=first-order",
             "soag_resnet20,head=second-order",
             "soag_resnet20,head=second-order,head-norm=root",

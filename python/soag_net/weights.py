@@ -14,6 +14,7 @@ from .settings import SHAPE_OPTIONS, Options, Settings, flag, without_effect
 # The run behind `pretrained=True`, by network and head. Each is a folder in python/results.
 PRETRAINED: dict[tuple[str, str | None], str] = {
     ("soag_resnet20", None): "soag_resnet20-cifar100",
+    ("soag_resnet20", "second-order"): "best-cifar100",
 }
 
 
