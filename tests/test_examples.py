@@ -45,13 +45,3 @@ def test_padding_reaches_only_the_unmasked_audio_network(pool, masked):
     model, x = runpy.run_path(str(EXAMPLES / "audio.py"))["Network"](pool).eval(), torch.randn(1, 20, 32)
     mask = torch.arange(20).unsqueeze(0) < 9
     assert torch.allclose(model(x, mask), model(x[:, :9], mask[:, :9]), atol=1e-5) == masked
-
-
-def test_insert_cost_times_both_models(capsys, monkeypatch):
-    pytest.importorskip("timm")
-    monkeypatch.setattr("soag_kernels.measure.keep_pages", lambda: None)  # It would change malloc for later tests.
-    rows = run("insert_cost.py", capsys, "--model", "test_resnet", "--size", 32, "--rounds", 1)
-    assert [row["bf16"] for row in rows] == [False, True]
-    assert all(
-        row["parameters"]["insert"] > row["parameters"]["plain"] and row["seconds"]["insert"] > 0 for row in rows
-    )

@@ -43,13 +43,13 @@ class Streamed(Passes):
 
     def project_backward(self, rows: Tensor, weight: Tensor, upstream: Tensor, needs: Sequence[bool]) -> Sequence[Any]:
         """The gradients of `rows`, as [batch, pixels, channels], and of the weight and the bias."""
+        flat = upstream.flatten(0, 1)
+        dbias = flat.sum(0) if needs[1] else None  # oneDNN's own sum loses digits over millions of pixels.
         if not self.convolves():
-            drows, upstream = upstream @ weight.flatten(1) if needs[0] else None, upstream.flatten(0, 1)
-            return drows, *((upstream.T @ rows, upstream.sum(0)) if needs[1] else ())
-        operands = as_image(upstream.flatten(0, 1)), as_image(rows), weight.view(-1, self.channels, 1, 1)
-        wanted = needs[0], needs[1], needs[1]
-        dimage, *grads = torch.ops.aten.convolution_backward.default(*operands, weight.shape[:1], *GEOMETRY, wanted)
-        return dimage.flatten(2).mT.reshape(self.batch, self.pixels, -1) if needs[0] else None, *grads
+            return upstream @ weight.flatten(1) if needs[0] else None, flat.T @ rows if needs[1] else None, dbias
+        operands = as_image(flat), as_image(rows), weight.view(-1, self.channels, 1, 1)
+        dimage, dweight, _ = torch.ops.aten.convolution_backward.default(*operands, None, *GEOMETRY, (*needs, False))
+        return dimage.flatten(2).mT.reshape(self.batch, self.pixels, -1) if needs[0] else None, dweight, dbias
 
     def input(self, x: Tensor, mask: Tensor | None) -> Tensor:
         """[batch × pixels, channels], with zeros at masked pixels."""
