@@ -51,4 +51,5 @@ class SecondOrderPool(PoolBase):
 
     def _as_drawn(self, x: Tensor, mask: Tensor | None = None) -> Tensor:
         image = picture(x, mask, self.channel_dim)
-        return self.norm(mean_product(self.proj_a(image), self.proj_b(image), mask, False))
+        u = self.proj_a(image)
+        return self.norm(mean_product(u, self.proj_b(image), mask, True).to(u.dtype))
