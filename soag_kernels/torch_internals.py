@@ -39,6 +39,11 @@ def constant_while_compiling(function: Function) -> Function:
     return function
 
 
+def defaults_of(operator: Any) -> dict[str, Any]:
+    """A registered operator's arguments in order, each with its default or None."""
+    return {argument.name: argument.default_value for argument in operator.default._schema.arguments}
+
+
 # Tensors
 
 
@@ -166,13 +171,18 @@ def has_fp64(device: torch.device) -> bool:
     return device.type in ("cpu", "cuda", "meta")
 
 
+def has_gpu(index: int) -> bool:
+    """A graph may be traced with fake CUDA tensors, for a GPU that this machine lacks."""
+    return torch.cuda.is_available() and index < torch.cuda.device_count()
+
+
 @constant_while_compiling
-def has_tf32(device: int) -> bool:
-    """A graph may be traced with fake CUDA tensors on a machine that has no GPU."""
-    if device not in tf32_devices:
-        old = torch.version.hip or (torch.cuda.is_available() and torch.cuda.get_device_capability(device) < (8, 0))
-        tf32_devices[device] = not old
-    return tf32_devices[device]
+def has_tf32(index: int) -> bool:
+    """Whether a GPU is NVIDIA's, of compute capability 8.0 or later. An absent one is taken to be."""
+    if index not in tf32_devices:
+        old = torch.version.hip or (has_gpu(index) and torch.cuda.get_device_capability(index) < (8, 0))
+        tf32_devices[index] = not old
+    return tf32_devices[index]
 
 
 def cpu_has_bf16() -> bool:

@@ -22,6 +22,12 @@ def test_no_other_file_uses_a_private_api():
     assert [path.name for path in files if private.search(path.read_text())] == ["torch_internals.py"]
 
 
+def test_an_operators_arguments_have_their_names_and_defaults_in_order():
+    defaults = list(internals.defaults_of(torch.ops.soag.pool_forward).items())
+    assert defaults[0] == ("x", None)
+    assert defaults[-4:] == [("build", 0), ("mask", None), ("channel_dim", 1), ("rounding", "none")]
+
+
 def test_autocast_can_be_switched_off():
     with torch.autocast("cpu"):
         with internals.NoAutocast():

@@ -12,6 +12,7 @@ from unittest import mock
 import torch
 from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.utils._python_dispatch import TorchDispatchMode
+from soag_kernels import torch_internals
 from soag_kernels.backends.triton import launch
 from soag_kernels.engine import passes, route
 from soag_kernels.operands import Weights
@@ -23,6 +24,7 @@ class NoOperators(TorchDispatchMode):
 
 def routes(case):
     launch.build_failure.cache_clear(), passes.refusal.cache_clear(), launch._trial_kernel.device_caches.clear()
+    torch_internals.tf32_devices.clear()
     with warnings.catch_warnings(record=True) as caught, contextlib.redirect_stdout(None):
         warnings.simplefilter("always")
         with NoOperators():
@@ -43,6 +45,8 @@ with mock.patch.multiple(torch.cuda, device=contextlib.nullcontext, **card):
         with mock.patch.dict(os.environ, PATH=folder, TRITON_CACHE_DIR=folder, TRITON_LIBCUDA_PATH=folder):
             os.environ.pop("CC", None)
             routes("no compiler")
+    with mock.patch.object(torch.cuda, "get_device_capability", lambda _: (7, 5)):
+        routes("too old")
     for case, arch in (("too new", 130), ("working", 90)):
         launches = pretend_to_have(arch)
         routes(case)
@@ -55,5 +59,6 @@ def test_only_a_card_that_triton_cannot_build_for_falls_back_and_it_warns_once()
     outcomes = {case: rest for case, *rest in (line.split("|", 3) for line in lines)}
     assert outcomes["no card"][:2] == outcomes["working"][:2] == ["triton", "0"]
     assert outcomes["no compiler"][:2] == outcomes["too new"][:2] == ["aten", "1"]
+    assert outcomes["too old"][:2] == ["aten", "0"] and "8.0" in outcomes["too old"][2]
     assert "C compiler" in outcomes["no compiler"][2]
     assert "ptxas" in outcomes["too new"][2].lower()

@@ -1,5 +1,6 @@
 """The registered operators, through which compilers, exporters and dispatch modes reach the passes."""
 
+from types import SimpleNamespace
 from typing import Any, get_args
 
 import torch
@@ -26,7 +27,12 @@ from ..torch_internals import NoAutocast, hide_from_dynamo
 from . import passes, plain, route
 from .obstacles import foreign
 from .passes import KernelName
-from .schemas import BUILD, library, teach_flop_counters
+from .schemas import BUILD, by_name, library, teach_flop_counters
+
+
+def group(kind: Any, given: SimpleNamespace) -> Any:
+    """The named tuple of those arguments that share its fields' names."""
+    return kind._make(getattr(given, name) for name in kind._fields)
 
 
 def contiguous(tensors: Any) -> Any:
@@ -67,15 +73,9 @@ def pool(
 class PoolCall:
     """A checked call of the pool, with dense tensors. An exported program may be run on any tensors."""
 
-    def __init__(
-        self,
-        operands: tuple[Any, ...],
-        layout: torch.memory_format | None,
-        mask: Tensor | None = None,
-        channel_dim: int = 1,
-        rounding: Rounding = "none",
-    ) -> None:
-        x, weights, (self.name, form) = operands[0], Weights(*operands[1:5]), operands[5:7]
+    def __init__(self, given: SimpleNamespace, layout: torch.memory_format | None = None) -> None:
+        x, mask, channel_dim, weights = given.x, given.mask, given.channel_dim, group(Weights, given)
+        self.name, form, rounding = given.backend, given.form, given.rounding
         check_choice("backend", self.name, get_args(KernelName))
         check_choice("form", form, route.FORMS)
         check_choice("rounding", rounding, get_args(Rounding))
@@ -93,84 +93,87 @@ class PoolCall:
         return z, passes.backend(self.name).saved_spec(self.problem)
 
 
-def fake_pool_forward(*arguments: Any) -> tuple[Tensor, ...]:
+def fake_pool_forward(given: SimpleNamespace) -> tuple[Tensor, ...]:
     """Also runs when any one tensor is on `meta`, so it checks as much as the real operator."""
-    call = PoolCall(arguments, None, *arguments[8:])
+    call = PoolCall(given)
     return tuple(call.x.new_empty(shape, dtype=dtype) for shape, dtype in call.outputs())
 
 
-def pool_forward(*arguments: Any) -> tuple[Tensor | None, ...]:
-    if arguments[0].shape[0] == 0:  # A batch whose size depends on data is not known to be empty until now.
-        return fake_pool_forward(*arguments)
+def pool_forward(given: SimpleNamespace) -> tuple[Tensor | None, ...]:
+    if given.x.shape[0] == 0:  # A batch whose size depends on data is not known to be empty until now.
+        return fake_pool_forward(given)
     with torch.no_grad(), NoAutocast():
-        call = PoolCall(arguments, None, *arguments[8:])
+        call = PoolCall(given)
         return passes.planned(call.name, call.problem).pool(call.x, call.mask, call.weights, True)
 
 
-def checked_backward(arguments: tuple[Any, ...]) -> PoolCall:
-    call, (saved, dz) = PoolCall(arguments, arguments[7], *arguments[12:]), arguments[8:10]
-    for name, tensor, (shape, dtype) in zip(("dz", "saved"), (dz, saved), call.outputs(), strict=True):
-        check_buffer(name, tensor, dtype, call.x.device, shape)
+def checked_backward(given: SimpleNamespace) -> PoolCall:
+    call = PoolCall(given, given.layout)
+    for name, (shape, dtype) in zip(("dz", "saved"), call.outputs(), strict=True):
+        check_buffer(name, getattr(given, name), dtype, call.x.device, shape)
     return call
 
 
-def fake_pool_backward(*arguments: Any) -> list[Tensor]:
-    call, (need_input, need_weights) = checked_backward(arguments), arguments[10:12]
-    return empty_gradients(need_input and [call.x], need_weights and call.weights)
+def fake_pool_backward(given: SimpleNamespace) -> list[Tensor]:
+    call = checked_backward(given)
+    return empty_gradients(given.need_input and [call.x], given.need_weights and call.weights)
 
 
-def pool_backward(*arguments: Any) -> list[Tensor]:
+def pool_backward(given: SimpleNamespace) -> list[Tensor]:
     """Returns those of `dx` and the weights' gradients that exist and are needed, in order."""
-    if arguments[0].shape[0] == 0:
-        return [tensor.zero_() for tensor in fake_pool_backward(*arguments)]
+    if given.x.shape[0] == 0:
+        return [tensor.zero_() for tensor in fake_pool_backward(given)]
     with torch.no_grad(), NoAutocast():
-        call, (saved, dz, *needs) = checked_backward(arguments), arguments[8:12]
-        found = passes.planned(call.name, call.problem)
-        dx, grads = found.pool_backward(call.x, call.mask, call.weights, saved.contiguous(), dz.contiguous(), *needs)
+        call, saved, dz = checked_backward(given), given.saved.contiguous(), given.dz.contiguous()
+        found, needs = passes.planned(call.name, call.problem), (given.need_input, given.need_weights)
+        dx, grads = found.pool_backward(call.x, call.mask, call.weights, saved, dz, *needs)
     return present([dx], grads)
 
 
-def layer_call(arguments: tuple[Any, ...]) -> tuple[Problem, tuple[Any, ...]]:
+def layer_call(given: SimpleNamespace) -> tuple[Problem, tuple[Any, ...]]:
     """The problem, and the first five arguments of the layer's passes."""
-    mask, _, form, rounding, channel_dim, channels_last = arguments[12:18]
-    x, mask = laid_out(arguments[0], channel_dim, channels_last), None if mask is None else mask.contiguous()
-    weights, gate = contiguous(Weights(*arguments[1:5])), contiguous(Gate(*arguments[5:11]))
-    buffers, rule = [tensor.contiguous() for tensor in arguments[11]], Rule(*arguments[18:23])
+    x = laid_out(given.x, given.channel_dim, given.channels_last)
+    mask = None if given.mask is None else given.mask.contiguous()
+    weights, gate, rule = contiguous(group(Weights, given)), contiguous(group(Gate, given)), group(Rule, given)
+    buffers = [tensor.contiguous() for tensor in given.running]
     running = Running(count=buffers[0]) if len(buffers) == 1 else Running(*buffers)
-    problem = problem_of(x, mask, channel_dim, weights, rounding, form, rule, gate, running)
+    problem = problem_of(x, mask, given.channel_dim, weights, given.rounding, given.form, rule, gate, running)
     return problem, (x, mask, weights, gate, running)
 
 
-def layer_passes(arguments: tuple[Any, ...]) -> tuple[Any, tuple[Any, ...]]:
-    problem, operands = layer_call(arguments)
-    return passes.planned(arguments[13], problem), operands
+def layer_passes(given: SimpleNamespace) -> tuple[Any, tuple[Any, ...]]:
+    problem, operands = layer_call(given)
+    return passes.planned(given.backend, problem), operands
 
 
-def layer_forward(*arguments: Any) -> list[Tensor]:
+def layer_forward(given: SimpleNamespace) -> list[Tensor]:
     """Returns `y`, and then what is saved."""
     with torch.no_grad(), NoAutocast():
-        found, operands = layer_passes(arguments)
-        y, saved = found.layer(*operands, *arguments[23:])
+        found, operands = layer_passes(given)
+        y, saved = found.layer(*operands, given.momentum, given.keep)
     return [y, *saved]
 
 
-def fake_layer_backward(*arguments: Any) -> list[Tensor]:
-    (x, _, weights, gate, _), (need_input, need_weights, need_gate) = layer_call(arguments)[1], arguments[25:]
-    return empty_gradients(need_input and [x], need_weights and weights, need_gate and gate)
+def fake_layer_backward(given: SimpleNamespace) -> list[Tensor]:
+    x, _, weights, gate, _ = layer_call(given)[1]
+    return empty_gradients(given.need_input and [x], given.need_weights and weights, given.need_gate and gate)
 
 
-def layer_backward(*arguments: Any) -> list[Tensor]:
+def layer_backward(given: SimpleNamespace) -> list[Tensor]:
     """Returns those of `dx` and the parameters' gradients that exist and are needed, in order."""
     with torch.no_grad(), NoAutocast():
-        (found, operands), (saved, dy, *needs) = layer_passes(arguments), arguments[23:]
-        dy, saved = laid_out(dy, *arguments[16:18]), tuple(tensor.contiguous() for tensor in saved)
-        dx, *grads = found.layer_backward(*operands, saved, dy, *needs)
+        found, operands = layer_passes(given)
+        dy = laid_out(given.dy, given.channel_dim, given.channels_last)
+        saved = tuple(tensor.contiguous() for tensor in given.saved)
+        dx, *grads = found.layer_backward(*operands, saved, dy, given.need_input, given.need_weights, given.need_gate)
     return present([dx], *grads)
 
 
 # Called from a frame that Dynamo gave up on, these would otherwise be traced.
 library.impl("pool", hide_from_dynamo(pool), "CompositeImplicitAutograd")
 for operator in (pool_forward, pool_backward, layer_forward, layer_backward):
-    library.impl(operator.__name__, hide_from_dynamo(operator), "CompositeExplicitAutograd")
+    name = operator.__name__
+    library.impl(name, hide_from_dynamo(by_name(name, operator)), "CompositeExplicitAutograd")
 for fake in (fake_pool_forward, fake_pool_backward, fake_layer_backward):
-    torch.library.register_fake(f"soag::{fake.__name__.removeprefix('fake_')}", fake, lib=library)
+    name = fake.__name__.removeprefix("fake_")
+    torch.library.register_fake(f"soag::{name}", by_name(name, fake), lib=library)

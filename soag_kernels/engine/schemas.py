@@ -7,14 +7,14 @@ Their `running` holds those of `Running` that exist.
 """
 
 import zlib
+from collections.abc import Callable
 from pathlib import Path
+from types import SimpleNamespace
 from typing import Any
 
 import torch
-from torch import Tensor
 
-from ..operands import Form
-from ..torch_internals import flop_registries
+from ..torch_internals import defaults_of, flop_registries
 
 # The compiler's disk caches know a graph by its operators and their arguments, but hold the route that `soag::pool`
 # took and the sizes that `soag::pool_forward` gave. Both take this number, which changes with the installed code.
@@ -39,34 +39,44 @@ for schema in (
     library.define(schema, tags=(torch.Tag.pt2_compliant_tag, torch.Tag.needs_exact_strides))
 
 
-def pool_flops(
-    x: Tensor, weight: Tensor, form: Form, need_input: bool | None = None, need_weights: bool = False
-) -> int:
-    """Twice the multiply-adds that a form needs: forward if `need_input` is None, and otherwise backward."""
-    batch, (width, channels) = x.shape[0], weight.shape[:2]
-    pixels, triangle = x.numel() // max(batch * channels, 1), channels * (channels + 1) // 2
-    uses = 1 if need_input is None else need_input + need_weights
-    if form == "streamed":
+def by_name(name: str, function: Callable[[SimpleNamespace], Any]) -> Callable[..., Any]:
+    """Gives `function` an operator's arguments under their names in its schema, with the defaults filled in."""
+    defaults = defaults_of(getattr(torch.ops.soag, name))
+    return lambda *given, **_: function(SimpleNamespace(**defaults | dict(zip(defaults, given, strict=False))))
+
+
+def pool_flops(given: SimpleNamespace, *needs: bool) -> int:
+    """Twice the multiply-adds that a form needs: forward, or backward given `need_input` and `need_weights`."""
+    batch, (width, channels) = given.x.shape[0], given.weight_a.shape[:2]
+    pixels, triangle = given.x.numel() // max(batch * channels, 1), channels * (channels + 1) // 2
+    uses = sum(needs) if needs else 1
+    if given.form == "streamed":
         return 2 * batch * uses * 2 * width * channels * pixels
-    over_pixels = triangle if need_input is None else need_input * channels * channels
+    over_pixels = needs[0] * channels * channels if needs else triangle
     return 2 * batch * (pixels * over_pixels + uses * width * (triangle + 2 * channels))
 
 
-def layer_flops(arguments: tuple[Any, ...], *needs: bool) -> int:
-    x, weight, weight1, weight2, form = (arguments[index] for index in (0, 1, 7, 9, 14))
-    gate = 2 * x.shape[0] * (weight1.numel() + weight2.numel()) * (1 + sum(needs[2:]))
-    return gate + pool_flops(x, weight, form, *needs[:2])
+def pool_backward_flops(given: SimpleNamespace) -> int:
+    return pool_flops(given, given.need_input, given.need_weights)
+
+
+def gate_flops(given: SimpleNamespace) -> int:
+    return 2 * given.x.shape[0] * (given.weight1.numel() + given.weight2.numel())
+
+
+FLOPS = {
+    getattr(torch.ops.soag, name): by_name(name, formula)
+    for name, formula in (
+        ("pool_forward", pool_flops),
+        ("pool_backward", pool_backward_flops),
+        ("layer_forward", lambda given: pool_flops(given) + gate_flops(given)),
+        ("layer_backward", lambda given: pool_backward_flops(given) + gate_flops(given) * (1 + given.need_gate)),
+    )
+}
 
 
 def teach_flop_counters() -> None:
     """Gives any active `FlopCounterMode` our formulas. Registering them at import would also import Triton."""
-    if torch.compiler.is_dynamo_compiling():
-        return
-    soag = torch.ops.soag
-    for registry in flop_registries():
-        registry.setdefault(soag.pool_forward, lambda *given, **_: pool_flops(given[0], given[1], given[6]))
-        registry.setdefault(
-            soag.pool_backward, lambda *given, **_: pool_flops(given[0], given[1], given[6], *given[10:12])
-        )
-        registry.setdefault(soag.layer_forward, lambda *given, **_: layer_flops(given))
-        registry.setdefault(soag.layer_backward, lambda *given, **_: layer_flops(given, *given[25:]))
+    if not torch.compiler.is_dynamo_compiling():
+        for registry in flop_registries():
+            registry.update(FLOPS | registry)

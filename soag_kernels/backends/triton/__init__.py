@@ -5,6 +5,7 @@ import math
 import torch
 
 from ...operands import Problem
+from ...torch_internals import has_gpu, has_tf32
 from ..protocol import Passes
 from .blocks import INTERPRETED as _INTERPRETED
 from .launch import build_failure
@@ -23,11 +24,9 @@ def refusal(device: torch.device, dtype: torch.dtype) -> str | None:
         return f"the Triton kernels do not take {dtype}"
     if device.type == "cpu":
         return None if INTERPRETED else "Triton takes CPU tensors only under TRITON_INTERPRET=1"
-    # A graph may be traced with fake CUDA tensors, for a GPU that this machine lacks.
-    present = torch.cuda.is_available() and (device.index or 0) < torch.cuda.device_count()
-    if torch.version.hip or (present and torch.cuda.get_device_capability(device) < (8, 0)):
+    if not has_tf32(device.index or 0):
         return "the Triton kernels need an NVIDIA GPU of compute capability 8.0 or later"
-    return build_failure(device) if present and not INTERPRETED else None
+    return build_failure(device) if has_gpu(device.index or 0) and not INTERPRETED else None
 
 
 def costs(problem: Problem) -> tuple[float, float]:
