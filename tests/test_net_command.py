@@ -10,6 +10,7 @@ from pathlib import Path
 import pytest
 import torch
 from net_helpers import (
+    CPU,
     assert_same_run,
     checkpoint,
     child_environment,
@@ -172,6 +173,21 @@ def test_a_head_with_dropout_is_built_as_asked_and_resumes_exactly_under_muon(da
         RootNorm,
         0.5,
     )
+
+
+@pytest.mark.parametrize("head", ["none", "second-order", "conv"])
+def test_muon_takes_the_filters_of_the_stages_and_the_head_and_sgd_takes_the_rest(head):
+    trainer = Trainer(settings(model="soag_resnet20", width=8, recipe="muon", head=head), 3, CPU)
+    names = {weight: name for name, weight in trainer.model.named_parameters()}
+    filters = [names[weight] for weight in trainer.muon.filters]
+    others = [names[weight] for group in trainer.optimizer.param_groups for weight in group["params"]]
+    assert sorted(filters + others) == sorted(names.values())
+    assert len(filters) == 20 + {"none": 0, "second-order": 2, "conv": 1}[head]
+    before = [weight.detach().clone() for weight in trainer.muon.filters]
+    trainer.step(torch.randn(4, 3, 8, 8), torch.tensor([0, 1, 2, 0]), lr=0.1)
+    decay = 1 - 0.1 * 10 * 5e-4
+    assert all((new - decay * old).norm() > 1e-3 for new, old in zip(trainer.muon.filters, before, strict=True))
+    assert all(weight.grad is None for weight in names)
 
 
 def test_the_schedules():

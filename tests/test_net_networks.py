@@ -52,6 +52,13 @@ def test_a_head_replaces_the_average_and_feeds_the_classifier(head, own):
     assert all(p.grad.abs().sum() > 0 for p in model.head.parameters())
 
 
+@pytest.mark.parametrize("norm", [torch.nn.BatchNorm1d, torch.nn.LayerNorm, RootNorm])
+@pytest.mark.parametrize("width", [64, 1024])
+def test_the_classifiers_input_starts_equally_long_at_any_head_width(width, norm):
+    head = soag_net.resnet20(head="second-order", head_width=width, head_norm=norm).head
+    assert head(torch.randn(32, 64, 2, 2)).square().sum(1).mean().item() == pytest.approx(64, rel=0.01)
+
+
 def test_the_heads_control_lacks_exactly_the_covariance():
     full, control = (HEADS[name](4, 6, norm_layer=None).double() for name in ("second-order", "first-order"))
     control.load_state_dict(full.state_dict())

@@ -40,3 +40,12 @@ HEADS: dict[str, Callable[..., nn.Module]] = {
     "first-order": FirstOrderPool,
     "conv": conv_head,
 }
+
+
+def build_head(name: str, channels: int, width: int, norm_layer: type[nn.Module] | None) -> nn.Module:
+    """Its norm starts with the length of `channels` unit features. At that of `width`, SGD's first steps overshoot."""
+    head = HEADS[name](channels, width, norm_layer=norm_layer)
+    for module in head.modules():
+        if isinstance(module, nn.BatchNorm1d | nn.BatchNorm2d | nn.LayerNorm) and module.weight is not None:
+            nn.init.constant_(module.weight, (channels / width) ** 0.5)
+    return head

@@ -1,7 +1,8 @@
 """torch's Muon optimiser, for convolutions."""
 
 import torch
-from torch import nn
+
+from .networks import ResNet
 
 # Muon's updates have singular values near 1, so it takes a tenth of SGD's rate. Its decay then shrinks a weight by as
 # much in a step as SGD's does at a momentum of 0.9.
@@ -9,10 +10,11 @@ RATE, DECAY = 0.1, 100
 
 
 class FilterMuon(torch.optim.Muon):
-    """Muon takes only matrices, so it steps views of a module's channels-last filters, with one filter to a row."""
+    """Muon takes only matrices, so it steps views of the stages' and the head's channels-last filters, one to a row."""
 
-    def __init__(self, module: nn.Module, weight_decay: float) -> None:
-        self.filters = [weight for weight in module.parameters() if weight.dim() == 4]
+    def __init__(self, model: ResNet, weight_decay: float) -> None:
+        weights = [*model.stages.parameters(), *(model.head.parameters() if model.head else ())]
+        self.filters = [weight for weight in weights if weight.dim() == 4]
         matrices = [weight.detach().permute(0, 2, 3, 1).view(len(weight), -1) for weight in self.filters]
         super().__init__(matrices, weight_decay=DECAY * weight_decay, momentum=0.9)
 

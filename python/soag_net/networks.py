@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from soag_kernels import FusedSoAG, SoAG
 
-from .heads import HEADS, product_of_means
+from .heads import HEADS, build_head, product_of_means
 
 DEPTHS = (20, 32, 44, 56, 110)
 STAGE_CHANNELS = (16, 32, 64)
@@ -107,7 +107,7 @@ class ResNet(nn.Module):
         self.classifier = nn.Linear(head_width if head else in_channels, num_classes)
         # Built last, so that one seed gives the plain and the SoAG networks the same backbone.
         self.attention = nn.ModuleList(attention(channels) for channels in stage_channels)
-        self.head = HEADS[head](in_channels, head_width, norm_layer=head_norm) if head else None
+        self.head = build_head(head, in_channels, head_width, head_norm) if head else None
         self.dropout = nn.Dropout(dropout)
 
     def __setstate__(self, state: dict[str, Any]) -> None:

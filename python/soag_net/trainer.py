@@ -10,7 +10,7 @@ from soag_kernels import FusedSoAG, SoAG
 
 from .machine import Machine
 from .muon import FilterMuon
-from .networks import classifier_of
+from .networks import ResNet, classifier_of
 from .settings import Settings
 
 WARM_UP = 0.2
@@ -61,8 +61,10 @@ class Trainer:
         torch.manual_seed(settings.seed)
         self.model = settings.build(num_classes, pretrained=pretrained)
         self.model.to(self.device, memory_format=torch.channels_last)  # type: ignore[call-overload]
-        muon = settings.optimizer == "muon"
-        self.muon = FilterMuon(self.model.get_submodule("stages"), settings.weight_decay) if muon else None
+        self.muon = None
+        if settings.optimizer == "muon":
+            assert isinstance(self.model, ResNet)
+            self.muon = FilterMuon(self.model, settings.weight_decay)
         self.optimizer = _optimizer(self.model, settings, self.muon.filters if self.muon else [])
         network = DistributedDataParallel(self.model) if machine.processes > 1 else self.model
         self.forward = torch.compile(network) if machine.compile else network
