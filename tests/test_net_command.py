@@ -175,6 +175,21 @@ def test_a_head_with_dropout_is_built_as_asked_and_resumes_exactly_under_muon(da
     )
 
 
+def test_muon_takes_the_steps_of_torchs_own():
+    muon = Trainer(settings(recipe="muon", head="second-order", precision="bf16"), 3, CPU).muon
+    start = [matrix.clone() for matrix in muon.param_groups[0]["params"]]
+    theirs = [matrix.clone() for matrix in start]
+    optimizer = torch.optim.Muon(theirs, lr=0.02, weight_decay=0.05, momentum=0.9)
+    for _ in range(3):
+        for weight, matrix in zip(muon.filters, theirs, strict=True):
+            weight.grad = torch.randn_like(weight)
+            matrix.grad = weight.grad.permute(0, 2, 3, 1).reshape(matrix.shape).clone()
+        muon.step_at(0.2)
+        optimizer.step()
+    for got, want, old in zip(muon.param_groups[0]["params"], theirs, start, strict=True):
+        assert (got - want).norm() < 2e-2 * (want - old).norm()  # Both iterate in bf16.
+
+
 @pytest.mark.parametrize("head", ["none", "second-order", "conv"])
 def test_muon_takes_the_filters_of_the_stages_and_the_head_and_sgd_takes_the_rest(head):
     trainer = Trainer(settings(model="soag_resnet20", width=8, recipe="muon", head=head), 3, CPU)

@@ -63,7 +63,7 @@ def build_parser() -> argparse.ArgumentParser:
     export.add_argument("out", type=path, metavar="OUT", help="a file that ends in .onnx, or a folder")
 
     add = reproduce.add_argument
-    add("experiment", choices=EXPERIMENTS, help="the paper's Table 1 or Figure 2, or a comparison of gates or of heads")
+    add("experiment", choices=EXPERIMENTS, help="the paper's Table 1 or Figure 2, or one of our comparisons")
     add("--data", dest="sets", type=location, nargs="+", default=[], metavar="DATA", help=DATA_HELP)
     add("--models", nargs="+", default=[], metavar="ROW", help="rows to run, such as resnet20 soag_resnet20,width=64")
     add("--seeds", nargs="+", type=SEED, default=[0], metavar="S", help="default: 0")

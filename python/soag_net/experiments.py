@@ -68,15 +68,22 @@ EXPERIMENTS = {
     "heads": Experiment(
         ["cifar100"],
         [
-            "resnet20",
-            "resnet20,last-channels=102",
-            "control_resnet20,head=first-order",
             "soag_resnet20,head=second-order",
             "soag_resnet20,head=second-order,head-norm=root",
             "soag_resnet20,head=second-order,lr=0.1",
             "soag_resnet20,head=second-order,recipe=default",
         ],
         {"holdout": 5000, "recipe": "muon", "width": 128},
+    ),
+    "controls": Experiment(
+        ["cifar100"],
+        [
+            "resnet20",
+            "resnet20,last-channels=102",
+            "control_resnet20,head=first-order,dropout=0.2",
+            "soag_resnet20,head=second-order,dropout=0.2",
+        ],
+        {"recipe": "muon", "width": 128},
     ),
 }
 

@@ -64,7 +64,8 @@ class Trainer:
         self.muon = None
         if settings.optimizer == "muon":
             assert isinstance(self.model, ResNet)
-            self.muon = FilterMuon(self.model, settings.weight_decay)
+            dtype = torch.bfloat16 if settings.precision == "bf16" else torch.float32
+            self.muon = FilterMuon(self.model, settings.weight_decay, dtype)
         self.optimizer = _optimizer(self.model, settings, self.muon.filters if self.muon else [])
         network = DistributedDataParallel(self.model) if machine.processes > 1 else self.model
         self.forward = torch.compile(network) if machine.compile else network
