@@ -31,7 +31,8 @@ def test_the_page_has_each_grids_command_and_table(grid, tmp_path, monkeypatch):
 
 def test_the_best_weights_are_the_best_runs_and_load_by_name():
     stored, run = checkpoint(ROOT / "python/results/best-cifar100"), ROOT / "python/results/best/cifar100"
-    assert stored["metrics"] == metrics(run / "soag_resnet20,head=second-order,dropout=0.2/seed0") and "resume" not in stored
+    assert stored["metrics"] == metrics(run / "soag_resnet20,head=second-order,dropout=0.2/seed0")
+    assert "resume" not in stored
     model = soag_resnet20(head="second-order", pretrained=True)
     torch.testing.assert_close(model.state_dict(), stored["model"], rtol=0, atol=0)
     assert f"{stored['metrics'][-1]['test_accuracy']:.2f}%" in (ROOT / "README.md").read_text(encoding="utf-8")
