@@ -128,11 +128,8 @@ class Pool(nn.Module):
         weights = self.weight_a, self.weight_b, self.bias_a, self.bias_b
         return second_order_pool(x, *weights, mask=mask, channel_dim=self.channel_dim)
 
-    def as_drawn(self, x, mask=None):
-        pixels, project = (
-            zeroed(x, mask, self.channel_dim).movedim(self.channel_dim, -1).flatten(1, -2),
-            nn.functional.linear,
-        )
+    def as_drawn(self, x, mask=None, project=nn.functional.linear):
+        pixels = zeroed(x, mask, self.channel_dim).movedim(self.channel_dim, -1).flatten(1, -2)
         products = project(pixels, self.weight_a, self.bias_a) * project(pixels, self.weight_b, self.bias_b)
         if mask is None:
             return products.mean(1)
@@ -140,13 +137,19 @@ class Pool(nn.Module):
         return (products * real).mean(1) * (real.shape[1] / real.sum(1).clamp(min=1).double()).to(x.dtype)
 
 
+def convolve(pixels, weight, bias):
+    return nn.functional.conv2d(pixels.mT[..., None], weight[:, :, None, None], bias)[..., 0].mT
+
+
 def check_pool(target, pool, x, dz=None, mask=None):
     if dz is None:
         dz = torch.randn(x.shape[0], pool.weight_a.shape[0]).to(x)
 
     def as_drawn(dtype):
-        twin = reference_of(pool, dtype)
-        return results(twin, x.to(dtype), dz, lambda x: twin.as_drawn(x, mask))
+        # This route is torch's convolution, whose bf16 weight gradient loses more than `linear`'s on AVX2.
+        convolves = (target.backend, target.form, dtype) == ("reference", "streamed", torch.bfloat16)
+        twin, project = reference_of(pool, dtype), convolve if convolves else nn.functional.linear
+        return results(twin, x.to(dtype), dz, lambda x: twin.as_drawn(x, mask, project))
 
     with target.forced():
         got = results(pool, x, dz, lambda x: pool(x, mask))

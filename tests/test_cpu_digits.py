@@ -105,6 +105,8 @@ def test_the_weights_gradients_hold_where_biases_hide_the_loss_from_z(ratio, bat
     head, x = cancelling(SecondOrderPool(16, 32, norm_layer=None)), shared_signal([ratio] * batch, pixels=4096)
     with torch.no_grad():
         head.proj_b.weight.mul_(second), head.proj_a.bias.fill_(ratio), head.proj_b.bias.fill_(ratio)
+    # With a constant v and a centred x, this gradient is zero but for rounding, and so has no relative error.
+    head.proj_a.weight.requires_grad_(bool(second))
     with use_backend("cpu", "moments"):
         check(head, (x - x.mean(2, keepdim=True)).float())
 
