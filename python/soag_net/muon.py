@@ -1,6 +1,6 @@
 """Muon (Jordan et al., 2024), for convolutions."""
 
-from itertools import groupby
+from collections import defaultdict
 
 import torch
 from torch import Tensor
@@ -43,17 +43,13 @@ class FilterMuon(torch.optim.Optimizer):
     def step_at(self, lr: float) -> None:
         """Takes a step for SGD's rate `lr`, and clears the filters' gradients."""
         (group,), rate = self.param_groups, RATE * lr
-        matrices, gradients = group["params"], []
-        for weight, matrix in zip(self.filters, matrices, strict=True):
+        by_shape: dict[torch.Size, dict[Tensor, Tensor]] = defaultdict(dict)
+        for weight, matrix in zip(self.filters, group["params"], strict=True):
             assert weight.grad is not None
-            gradients.append(weight.grad.permute(0, 2, 3, 1).reshape(matrix.shape))
-            weight.grad = None
-        momenta = [self.state[matrix]["momentum_buffer"] for matrix in matrices]
-        torch._foreach_lerp_(momenta, gradients, 1 - MOMENTUM)
-        torch._foreach_lerp_(gradients, momenta, MOMENTUM)
-        torch._foreach_mul_(matrices, 1 - rate * group["weight_decay"])
-        pairs = sorted(zip(matrices, gradients, strict=True), key=lambda pair: pair[0].shape)
-        for (rows, columns), alike in groupby(pairs, lambda pair: pair[0].shape):
-            moved, directions = zip(*alike, strict=True)
-            steps = orthogonalised(torch.stack(directions).to(self.dtype)).float().contiguous()
-            torch._foreach_sub_(moved, steps.mul_(rate * max(1, rows / columns) ** 0.5).unbind())
+            gradient, weight.grad = weight.grad.permute(0, 2, 3, 1).reshape(matrix.shape), None
+            momentum = self.state[matrix]["momentum_buffer"].lerp_(gradient, 1 - MOMENTUM)
+            by_shape[matrix.shape][matrix] = gradient.lerp_(momentum, MOMENTUM)
+        for (rows, columns), directions in by_shape.items():
+            steps = orthogonalised(torch.stack([*directions.values()]).to(self.dtype)).float()
+            for matrix, step in zip(directions, steps.mul_(rate * max(1, rows / columns) ** 0.5), strict=True):
+                matrix.mul_(1 - rate * group["weight_decay"]).sub_(step)
