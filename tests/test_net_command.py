@@ -18,6 +18,7 @@ from net_helpers import (
     metrics,
     python_command,
     settings,
+    soag,
     stop_after_first_epoch,
     succeeds,
     train_args,
@@ -30,6 +31,7 @@ from soag_kernels.measure import GLIBC
 from soag_net import machine, runs
 from soag_net.cli import build_parser
 from soag_net.heads import RootNorm
+from soag_net.machine import Machine
 from soag_net.trainer import Trainer, learning_rate
 
 GATE = ["--width", 16, "--gate-norm", "batch", "--gate-bias", -1, "--gate-weight-decay", 0]
@@ -173,6 +175,18 @@ def test_a_head_with_dropout_is_built_as_asked_and_resumes_exactly_under_muon(da
         RootNorm,
         0.5,
     )
+
+
+@pytest.mark.parametrize(("flags", "precision"), [([], "bf16"), (["--precision", "fp32"], "fp32")])
+def test_a_bf16_run_resumes_on_hardware_without_bf16(data, tmp_path, monkeypatch, flags, precision):
+    stop_after_first_epoch(*train_args(data, tmp_path, "--recipe", "muon", "--precision", "bf16", epochs=2))
+    (first,) = metrics(tmp_path)
+    monkeypatch.setattr(Machine, "precision", "fp32")
+    result = soag("train", "--out", tmp_path, "--resume", "--device", "cpu", *flags)
+    assert result.status == 0 and f"{precision} on the CPU" in result.out
+    assert ("--precision fp32" in result.err) == (precision == "bf16")
+    assert metrics(tmp_path)[:-1] == [first]
+    assert checkpoint(tmp_path)["settings"]["precision"] == precision
 
 
 def test_muon_takes_the_steps_of_torchs_own():

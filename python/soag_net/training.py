@@ -5,7 +5,7 @@ import os
 import sys
 import time
 from contextlib import ExitStack
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from pathlib import Path
 
 import torch
@@ -17,7 +17,7 @@ from .backbones import is_timm
 from .batches import Batches
 from .checkpoints import CHECKPOINT, Checkpoint
 from .data import load_data
-from .errors import SoagError, some
+from .errors import SoagError, note, some
 from .evaluation import guess
 from .folders import require_no_data_in
 from .machine import Machine
@@ -51,7 +51,11 @@ def train(options: Options, out: Path, resume: bool, machine: Machine) -> None:
             if "resume" not in checkpoint:
                 raise SoagError(f"{out} is an export, which has no optimiser state to resume from; give it to --init")
             settings = Settings(**checkpoint["settings"])
+            # The weights and the optimiser's state are fp32 in either precision, so it can change with the machine.
+            settings = replace(settings, precision=options.get("precision", settings.precision))
             require_same(settings, options, out)
+            if "precision" not in options and (settings.precision, machine.precision) == ("bf16", "fp32"):
+                note(f"{out} is in bf16, which is slow here. `soag train --resume --precision fp32` goes on in fp32.")
             return settings, checkpoint, None
 
         settings, resumed, init = machine.on_first(
