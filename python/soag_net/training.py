@@ -55,7 +55,7 @@ def train(options: Options, out: Path, resume: bool, machine: Machine) -> None:
             settings = replace(settings, precision=options.get("precision", settings.precision))
             require_same(settings, options, out)
             if "precision" not in options and (settings.precision, machine.precision) == ("bf16", "fp32"):
-                note(f"{out} is in bf16, which is slow here. `soag train --resume --precision fp32` goes on in fp32.")
+                note(f"{out} is in bf16, which is slow here. Add --precision fp32 to go on in fp32.")
             return settings, checkpoint, None
 
         settings, resumed, init = machine.on_first(
