@@ -27,6 +27,7 @@ from net_helpers import (
 )
 
 import soag_net
+from soag_kernels.torch_internals import cuda_convolutions_round
 from soag_net import checkpoints, evaluation, runs, weights
 from soag_net.errors import SoagError
 
@@ -58,6 +59,15 @@ def test_eval_gives_the_accuracy_overall_and_by_class_and_draws_the_confusion(ru
     counts, _, names, _ = drawn.call_args.args
     assert (counts.tolist(), names) == ([[0, 0, 0], [0, 4, 0], [1, 0, 4]], ["blue", "green", "red"])
     assert "trained on every image" in fails("eval", run, "--data", data / "train")
+
+
+def test_eval_and_predict_switch_tf32_off_and_back(run, data, monkeypatch):
+    monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", True)
+    rounded = set()
+    with torch.nn.modules.module.register_module_forward_pre_hook(lambda *_: rounded.add(cuda_convolutions_round())):
+        succeeds("eval", run, "--data", data)
+        succeeds("predict", run, data / "test/red")
+    assert rounded == {False} and cuda_convolutions_round()
 
 
 def test_eval_knows_the_training_images_by_their_pixels(tmp_path):

@@ -11,7 +11,7 @@ from . import checkpoints
 from .classifier import restore
 from .data import Split, load_test
 from .errors import SoagError, note
-from .machine import Machine
+from .machine import Machine, without_tf32
 from .plots import plot_confusion
 from .preparation import Preparation, normalise
 from .runs import write_atomically
@@ -20,6 +20,7 @@ CLASSES_DRAWN = 100
 
 
 @torch.no_grad()
+@without_tf32()
 def guess(network: nn.Module, preparation: Preparation, split: Split) -> Tensor:
     """Each image's likeliest label. In fp32, so that a figure does not depend on the machine's bf16."""
     network.eval()

@@ -37,6 +37,13 @@ def reuse_memory() -> None:
     keep_pages(below=32 * 2**20)  # glibc's highest threshold. Larger blocks, such as a data set, still go back.
 
 
+@contextmanager
+def without_tf32() -> Iterator[None]:
+    """By default, a GPU rounds the operands of fp32 convolutions to 10 bits."""
+    with torch.backends.cudnn.flags(enabled=True, allow_tf32=False):
+        yield
+
+
 def choose_device(name: str | None) -> torch.device:
     kind, _, index = (name or ("cuda" if torch.cuda.is_available() else "cpu")).partition(":")
     if kind == "cpu" and not index:

@@ -15,7 +15,7 @@ from .classifier import Classifier, load
 from .errors import SoagError
 from .folders import find_images
 from .images import read_image
-from .machine import Machine
+from .machine import Machine, without_tf32
 from .reading import attempt_each, with_grey_range
 from .runs import write_atomically
 
@@ -61,6 +61,7 @@ def _require_writable(table: Path) -> None:
             raise SoagError(f"{table} exists, and `soag predict` did not write it; choose another file")
 
 
+@without_tf32()
 def predict(run: Path, places: Sequence[str], top: int, table: Path | None, machine: Machine) -> None:
     """An image that cannot be read does not stop the others."""
     model = load(run, machine.device)
