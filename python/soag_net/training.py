@@ -2,6 +2,7 @@
 
 import math
 import os
+import shlex
 import sys
 import time
 from contextlib import ExitStack
@@ -55,7 +56,8 @@ def train(options: Options, out: Path, resume: bool, machine: Machine) -> None:
             settings = replace(settings, precision=options.get("precision", settings.precision))
             require_same(settings, options, out)
             if "precision" not in options and (settings.precision, machine.precision) == ("bf16", "fp32"):
-                note(f"{out} is in bf16, which is slow here. Add --precision fp32 to go on in fp32.")
+                command = f"soag train --resume --precision fp32 --out {shlex.quote(str(out))}"
+                note(f"This run is in bf16, which is slow here. `{command}` goes on in fp32.")
             return settings, checkpoint, None
 
         settings, resumed, init = machine.on_first(
