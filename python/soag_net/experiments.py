@@ -75,6 +75,18 @@ EXPERIMENTS = {
         ],
         {"holdout": 5000, "recipe": "muon", "width": 128},
     ),
+    "tuning": Experiment(
+        ["cifar100"],
+        [
+            "soag_resnet20",
+            "soag_resnet20,lr=0.4",
+            "soag_resnet20,weight-decay=0.001",
+            "soag_resnet20,dropout=0",
+            "soag_resnet20,head-width=512",
+            "soag_resnet20,width=64",
+        ],
+        {"holdout": 5000, "recipe": "muon", "width": 128, "head": "second-order", "dropout": 0.2},
+    ),
     "controls": Experiment(
         ["cifar100"],
         [
