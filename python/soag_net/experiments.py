@@ -79,9 +79,11 @@ EXPERIMENTS = {
         ["cifar100"],
         [
             "soag_resnet20",
+            "soag_resnet20,recipe=default",
             "soag_resnet20,lr=0.4",
             "soag_resnet20,weight-decay=0.001",
             "soag_resnet20,dropout=0",
+            "soag_resnet20,head-norm=root",
             "soag_resnet20,head-width=512",
             "soag_resnet20,width=64",
         ],
