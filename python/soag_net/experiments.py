@@ -65,16 +65,6 @@ EXPERIMENTS = {
         ],
         {"holdout": 5000},
     ),
-    "heads": Experiment(
-        ["cifar100"],
-        [
-            "soag_resnet20,head=second-order",
-            "soag_resnet20,head=second-order,head-norm=root",
-            "soag_resnet20,head=second-order,lr=0.1",
-            "soag_resnet20,head=second-order,recipe=default",
-        ],
-        {"holdout": 5000, "recipe": "muon", "width": 128},
-    ),
     "tuning": Experiment(
         ["cifar100"],
         [
